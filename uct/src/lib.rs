@@ -1,0 +1,1 @@
+//! Ferrux transports: memory domains and interfaces.
