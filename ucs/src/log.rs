@@ -39,6 +39,8 @@ crate::config_table! {
         /// The file to append messages to, or stdout or stderr; empty means stderr.
         /// %p stands for the process id and %h for the host name.
         LOG_FILE => file: String = "",
+        /// Warn of settings that neither Ferrux nor UCX knows.
+        WARN_UNUSED_ENV_VARS => warn_unknown: bool = "y",
     }
 }
 

@@ -21,12 +21,16 @@ pub(super) fn read(path: &Path) -> Result<Values> {
 
 /// Reads a file from a search path, where one that cannot be opened counts as absent.
 pub(super) fn read_if_present(path: &Path) -> Result<Values> {
-    File::open(path).map_or(Ok(Values::new()), |file| parse(path, file))
+    match path.is_file().then(|| File::open(path)) {
+        Some(Ok(file)) => parse(path, file),
+        _ => Ok(Values::new()),
+    }
 }
 
 fn parse(path: &Path, file: File) -> Result<Values> {
     let values = read_text(file).and_then(|text| {
         let text = text.trim_start_matches('\u{feff}');
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         match path.extension() {
             Some(extension) if extension.eq_ignore_ascii_case("conf") => parse_ucx_conf(text),
             _ => parse_toml(text),
@@ -49,8 +53,8 @@ fn read_text(file: File) -> Result<String, String> {
     }
 }
 
-/// In UCX's dialect of INI, a name without `UCX_` is a condition on the rest of its section.
-/// Such sections tune UCX's own estimates for one processor, so they are passed over.
+/// In UCX's dialect of INI, a line such as `CPU model=Grace` is a condition on the rest of its
+/// section. Such sections tune UCX's own estimates for one machine, so they are passed over.
 fn parse_ucx_conf(text: &str) -> Result<Values, String> {
     let mut values = Values::new();
     let mut conditional = false;
@@ -68,14 +72,15 @@ fn parse_ucx_conf(text: &str) -> Result<Values, String> {
         if is_condition(name) {
             conditional = true;
         } else if !conditional {
-            values.insert(normalize(name), without_comment(value).into());
+            let value = without_comment(value).trim_matches(['"', '\'']);
+            values.insert(normalize(name), value.trim().into());
         }
     }
     Ok(values)
 }
 
 fn is_condition(name: &str) -> bool {
-    ["CPU_VENDOR", "CPU_MODEL", "DMI_PRODUCT_NAME"].contains(&normalize(name).as_str())
+    ["CPU_VENDOR", "CPU_MODEL", "PRODUCT_NAME"].contains(&normalize(name).as_str())
 }
 
 fn without_comment(value: &str) -> &str {
@@ -101,7 +106,7 @@ fn parse_toml(text: &str) -> Result<Values, String> {
 }
 
 fn check_version(version: &toml::Value) -> Result<(), String> {
-    match version.as_integer() {
+    match text_of(version).parse().ok() {
         Some(1..=TOML_VERSION) => Ok(()),
         Some(later) if later > TOML_VERSION => Err(format!(
             "it has version {later}, but this release reads up to version {TOML_VERSION}; upgrade Ferrux"

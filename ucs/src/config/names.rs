@@ -1,9 +1,9 @@
 //! The spelling of keys, and the keys that UCX has.
 
-use super::TableInfo;
+use super::{FieldInfo, TableInfo};
 
 /// Paragraphs of `PREFIX_ PREFIX_ ...: NAME NAME ...`. UCX knows each name under each of the
-/// prefixes, and alone.
+/// prefixes, and alone. The last paragraph holds what environment modules export beside them.
 const UCX_NAMES: &str = include_str!("ucx_names.txt");
 
 /// The key in upper case, with `_` between its words and without `UCX_`.
@@ -29,7 +29,7 @@ pub(super) fn belongs_to_ucx(key: &str) -> bool {
 /// The key of `tables` that `key` is likeliest to be a misspelling of, if any is close.
 pub(super) fn nearest(key: &str, tables: &[&'static TableInfo]) -> Option<String> {
     let known = tables.iter().flat_map(|table| {
-        let keys = |field: &'static super::FieldInfo| {
+        let keys = |field: &'static FieldInfo| {
             table.prefixes().map(|prefix| [prefix, field.name].concat())
         };
         table.all_fields().flat_map(keys)
@@ -39,6 +39,6 @@ pub(super) fn nearest(key: &str, tables: &[&'static TableInfo]) -> Option<String
         .filter(|name| name.len().abs_diff(key.len()) <= tolerance(name))
         .map(|name| (strsim::osa_distance(key, &name), name))
         .filter(|(distance, name)| *distance <= tolerance(name))
-        .min()
+        .min_by_key(|(distance, name)| (*distance, name.len().abs_diff(key.len())))
         .map(|(_, name)| name)
 }

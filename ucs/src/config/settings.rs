@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::{FieldInfo, Reader, Table, TableInfo, files, names};
 use crate::Result;
+use crate::log::LogConfig;
 
 /// Where a setting's value comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -262,8 +263,8 @@ impl Settings {
     pub fn warn_unknown(&self, tables: &[&'static TableInfo]) {
         static LAST_WARNING: Mutex<Option<String>> = Mutex::new(None);
         let wanted = self
-            .read::<UnknownKeysConfig>()
-            .map_or(true, |config| config.warn);
+            .read::<LogConfig>()
+            .map_or(true, |log| log.warn_unknown);
         if let Some(warning) = self.describe_unknown(tables).filter(|_| wanted) {
             let previous = LAST_WARNING.lock().replace(warning.clone());
             if previous.as_ref() != Some(&warning) {
@@ -294,14 +295,5 @@ impl Settings {
             })
             .filter(|entry| listed.insert(entry.key.clone()))
             .collect()
-    }
-}
-
-crate::config_table! {
-    /// Unknown keys
-    struct UnknownKeysConfig {
-        prefix: "",
-        /// Warn of settings that neither Ferrux nor UCX knows.
-        WARN_UNUSED_ENV_VARS => warn: bool = "y",
     }
 }

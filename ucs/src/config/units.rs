@@ -53,7 +53,7 @@ impl Value for Size {
         }
         // Part of a byte is refused: `8.192` may well be 8192 with a thousands separator.
         let bytes = amount(number)? * factor as f64;
-        let fits = bytes < usize::MAX as f64 && (factor > 1 || !number.contains('.'));
+        let fits = bytes < usize::MAX as f64 && (factor > 1 || !number.contains(['.', '-']));
         fits.then_some(Self(bytes as usize))
     }
 
