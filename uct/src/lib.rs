@@ -1,1 +1,24 @@
-//! Ferrux transports: memory domains and interfaces.
+//! Ferrux transports.
+//!
+//! A [`Component`] opens [`MemoryDomain`]s, which a process shares. Each domain opens one
+//! [`Iface`] per [`Worker`]. An interface connects [`Link`]s, sends over them, and reports what
+//! happened to a [`Sink`].
+//!
+//! This crate is the inside of Ferrux and changes with it. Programs depend on `ucp`.
+
+mod attr;
+mod domain;
+mod iface;
+mod memory;
+mod reactor;
+pub mod registry;
+mod sink;
+mod worker;
+
+pub use attr::{Attr, Caps, Cost, Scope};
+pub use domain::{Allocation, Component, Evidence, IfaceEnv, MemoryDomain};
+pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
+pub use memory::{MemoryType, MemoryTypes};
+pub use reactor::{Interest, Readiness, Registrar, Waker};
+pub use sink::{Flow, Message, Sink};
+pub use worker::{IfaceId, Worker};

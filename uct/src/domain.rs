@@ -1,0 +1,109 @@
+//! The parts of a transport that a whole process shares.
+
+// Declares the contract of `MemoryDomain::copy`.
+#![allow(unsafe_code)]
+
+use std::{fmt, sync::Arc};
+
+use ucs::config::{Settings, TableInfo};
+use ucs::{Result, Status};
+
+use crate::{Cost, Iface, MemoryType, MemoryTypes, Registrar};
+
+/// The most real thing that a transport has run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// The hardware that it is meant for, as described.
+    Hardware(&'static str),
+    /// Only a software stand-in, as described.
+    StandIn(&'static str),
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hardware(what) => write!(f, "real hardware ({what})"),
+            Self::StandIn(what) => write!(f, "only a stand-in ({what})"),
+        }
+    }
+}
+
+/// A transport, before it is opened: one line of the [registry](crate::registry).
+#[derive(Debug)]
+pub struct Component {
+    /// Its name in `UCX_TLS`, in reports and in worker addresses.
+    pub name: &'static str,
+    /// Further names in `UCX_TLS` that include it.
+    pub aliases: &'static [&'static str],
+    /// Whether its interface has [`Caps::SOCKETS`](crate::Caps::SOCKETS). Listeners use such a
+    /// transport whatever `UCX_TLS` says.
+    pub sockets: bool,
+    /// What it has run on.
+    pub evidence: Evidence,
+    /// Its settings.
+    pub tables: &'static [&'static TableInfo],
+    /// Opens it, or says why it is unavailable.
+    pub open: fn(&Settings) -> Result<Arc<dyn MemoryDomain>>,
+}
+
+/// What a worker gives to each of its interfaces.
+#[derive(Debug)]
+pub struct IfaceEnv {
+    /// The worker's random identity.
+    pub worker: u64,
+    /// An unguessable value for the interface's address. Peers that lack it are turned away.
+    pub secret: [u8; 16],
+    /// Watches the interface's descriptors.
+    pub registrar: Registrar,
+}
+
+/// Memory that a domain allocated. Dropping it frees the memory.
+pub trait Allocation: Send + Sync {
+    /// The address of its first byte.
+    fn address(&self) -> usize;
+}
+
+/// An opened transport: its devices, and the memory that it understands.
+pub trait MemoryDomain: Send + Sync {
+    /// The devices that it uses, such as `memory` or `eth0`.
+    fn devices(&self) -> Vec<String>;
+
+    /// Opens its interface for one worker.
+    fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>>;
+
+    /// Appends to `key` what a peer needs for one-sided access to this range of local memory:
+    /// at most 255 bytes, and nothing where the address is enough. Fails if the range cannot be
+    /// shared.
+    fn export(&self, _address: usize, _len: usize, _key: &mut Vec<u8>) -> Result<(), Status> {
+        Ok(())
+    }
+
+    /// The types of device memory that the methods below serve.
+    fn device_memory(&self) -> MemoryTypes {
+        MemoryTypes::NONE
+    }
+
+    /// The type of the memory at `address`, if it is one of this domain's.
+    fn classify(&self, _address: usize) -> Option<MemoryType> {
+        None
+    }
+
+    /// Allocates device memory, or for [`MemoryType::Host`] zeroed memory that the device copies
+    /// to and from at full speed.
+    fn allocate(&self, _memory: MemoryType, _len: usize) -> Result<Box<dyn Allocation>> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// The cost of [`copy`](Self::copy) between the host and the device.
+    fn copy_cost(&self) -> Option<Cost> {
+        None
+    }
+
+    /// Copies between host and device memory in any combination, and waits for the end.
+    ///
+    /// # Safety
+    /// `source` must be readable and `target` writable for `len` bytes, without overlap.
+    unsafe fn copy(&self, _target: usize, _source: usize, _len: usize) -> Result<(), Status> {
+        Err(Status::Unsupported)
+    }
+}

@@ -1,0 +1,15 @@
+//! The list of transports. A new one is a folder and a line here.
+
+use ucs::config::TableInfo;
+
+use crate::Component;
+
+/// Every transport of this build. Between equal costs, the earlier one wins.
+pub static COMPONENTS: &[&Component] = &[];
+
+/// The settings of every transport.
+pub fn tables() -> impl Iterator<Item = &'static TableInfo> {
+    COMPONENTS
+        .iter()
+        .flat_map(|component| component.tables.iter().copied())
+}
