@@ -1,1 +1,4 @@
-//! Ferrux protocols: fast messaging and remote memory access, for host and GPU memory.
+//! Ferrux protocols.
+
+#[doc(hidden)]
+pub mod raw;
