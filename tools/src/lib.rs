@@ -1,0 +1,1 @@
+//! What the Ferrux tools share. Each tool is a folder in `src/bin`.
