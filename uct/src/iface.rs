@@ -3,6 +3,7 @@
 // Declares the contract of one-sided transfers.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::sync::{Arc, atomic::AtomicU64};
 use std::time::{Duration, Instant};
@@ -203,6 +204,17 @@ pub trait Iface: Send {
 
     /// Starts a link to a listener, from the `local` address if one is given.
     fn dial(&mut self, _to: SocketAddr, _local: Option<SocketAddr>, _token: u64) -> Result<Link> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Takes an established link out, to move it to another worker. The peer notices nothing,
+    /// unless the result is dropped, which ends the link at once.
+    fn detach(&mut self, _link: Link) -> Option<Box<dyn Any + Send>> {
+        None
+    }
+
+    /// Adopts a link that an interface of the same transport has [detached](Self::detach).
+    fn attach(&mut self, _detached: Box<dyn Any + Send>, _token: u64) -> Result<Link> {
         Err(Status::Unsupported.into())
     }
 

@@ -13,6 +13,7 @@ mod memory;
 mod reactor;
 pub mod registry;
 mod sink;
+mod tcp;
 mod worker;
 
 pub use attr::{Attr, Caps, Cost, Scope};

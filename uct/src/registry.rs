@@ -5,7 +5,7 @@ use ucs::config::TableInfo;
 use crate::Component;
 
 /// Every transport of this build. Between equal costs, the earlier one wins.
-pub static COMPONENTS: &[&Component] = &[];
+pub static COMPONENTS: &[&Component] = &[&crate::tcp::COMPONENT];
 
 /// The settings of every transport.
 pub fn tables() -> impl Iterator<Item = &'static TableInfo> {
