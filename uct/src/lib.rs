@@ -8,6 +8,7 @@
 
 mod attr;
 mod domain;
+pub mod gpu;
 mod iface;
 mod memory;
 mod reactor;

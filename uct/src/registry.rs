@@ -5,7 +5,11 @@ use ucs::config::TableInfo;
 use crate::Component;
 
 /// Every transport of this build. Between equal costs, the earlier one wins.
-pub static COMPONENTS: &[&Component] = &[&crate::tcp::COMPONENT];
+pub static COMPONENTS: &[&Component] = &[
+    &crate::tcp::COMPONENT,
+    &crate::gpu::cuda::COPY,
+    &crate::gpu::cuda::IPC,
+];
 
 /// The settings of every transport.
 pub fn tables() -> impl Iterator<Item = &'static TableInfo> {

@@ -1,0 +1,9 @@
+//! GPU memory, from the transports up. See the package's library for the choice of driver.
+
+// The transports take raw addresses. Each test keeps its memory until its transfers have ended.
+#![allow(unsafe_code)]
+
+mod copy;
+mod ipc;
+mod process;
+mod rig;

@@ -1,0 +1,101 @@
+//! Allocation, and copies that wait for their end.
+
+// Calls the driver, and handles raw addresses.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use super::device::{Device, Gpu};
+use super::driver::Code;
+use super::region::{Kind, Region};
+use crate::Allocation;
+
+const MANAGED_ATTACH_GLOBAL: u32 = 1;
+const HOST_PORTABLE_AND_MAPPED: u32 = 1 | 2;
+
+/// Memory from the driver.
+pub struct Memory {
+    device: &'static Device,
+    kind: Kind,
+    address: usize,
+}
+
+impl Memory {
+    /// Host memory comes pinned and zeroed.
+    pub fn new(device: &'static Device, kind: Kind, len: usize) -> Result<Self, Code> {
+        // The driver refuses an empty allocation.
+        let (driver, len, mut address) = (device.driver(), len.max(1), 0);
+        let _entered = device.enter()?;
+        // SAFETY: the calls only write their result, which then has room for `len` bytes.
+        unsafe {
+            match kind {
+                Kind::Device => (driver.alloc)(&mut address, len).check()?,
+                Kind::Managed => {
+                    (driver.alloc_managed)(&mut address, len, MANAGED_ATTACH_GLOBAL).check()?;
+                }
+                Kind::Pinned | Kind::Pageable => {
+                    (driver.alloc_host)(&mut address, len, HOST_PORTABLE_AND_MAPPED).check()?;
+                    ptr::write_bytes(address as *mut u8, 0, len);
+                }
+            }
+        }
+        Ok(Self {
+            device,
+            kind,
+            address,
+        })
+    }
+}
+
+impl Allocation for Memory {
+    fn address(&self) -> usize {
+        self.address
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let driver = self.device.driver();
+        let free = if self.kind.is_host() {
+            driver.free_host
+        } else {
+            driver.free
+        };
+        // Both steps fail only once the driver has shut down, which frees everything.
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: the memory is ours, and came from the matching call.
+            let _ = unsafe { free(self.address) };
+        }
+    }
+}
+
+/// Copies between any two kinds of memory, and waits.
+///
+/// # Safety
+/// `source` must be readable and `target` writable for `len` bytes, without overlap.
+pub unsafe fn copy(
+    gpu: &'static Gpu,
+    target: usize,
+    source: usize,
+    len: usize,
+) -> Result<(), Code> {
+    if len == 0 {
+        return Ok(());
+    }
+    let mut ends = [target, source].into_iter().map(|end| Region::of(gpu, end));
+    let Some(region) = ends.find(|region| !region.kind.is_host()) else {
+        // SAFETY: the caller's promise, and both ends are host memory.
+        unsafe { ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, len) };
+        return Ok(());
+    };
+    let device = gpu.device(region.ordinal)?;
+    let _entered = device.enter()?;
+    let stream = device.stream()?;
+    // SAFETY: the caller's promise, which lasts until the wait is over.
+    let result = unsafe {
+        let started = (gpu.driver.copy_async)(target, source, len, stream).check();
+        started.and((gpu.driver.stream_wait)(stream).check())
+    };
+    device.spare_streams.lock().push(stream);
+    result
+}

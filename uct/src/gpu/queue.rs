@@ -1,0 +1,224 @@
+//! One worker's copies on one device, in batches that each end with an event.
+
+// Calls the driver.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use ucs::Status;
+
+use super::device::Device;
+use super::driver::{Code, Handle};
+use super::gather::{Kernel, Piece, Table};
+use super::ipc::Mapping;
+use crate::Sink;
+
+const EVENT_DISABLE_TIMING: u32 = 2;
+/// Far enough below the depth at which the driver makes its caller wait.
+const MAX_BATCHES: usize = 256;
+const MAX_FULL_TABLES: usize = 16;
+
+/// Transfers that end together.
+#[derive(Default)]
+struct Batch {
+    event: Handle,
+    cookies: Vec<u64>,
+    failure: Option<Code>,
+    /// Whether nothing of it is left on the stream, although no event says so.
+    waited: bool,
+    /// What its copies use, and so must outlive them.
+    mappings: Vec<Arc<Mapping>>,
+    full_tables: Vec<Table>,
+}
+
+impl Batch {
+    fn note(&mut self, result: Result<(), Code>) {
+        self.failure = self.failure.or(result.err());
+    }
+}
+
+/// A stream, and the work on it. A failure ends the transfers of its batch with an error.
+pub struct Queue {
+    device: &'static Device,
+    stream: Handle,
+    /// The batch that transfers join.
+    open: Batch,
+    running: VecDeque<Batch>,
+    table: Option<Table>,
+    full_tables: usize,
+    spare_batches: Vec<Batch>,
+    spare_tables: Vec<Table>,
+}
+
+impl Queue {
+    pub fn take(device: &'static Device) -> Result<Self, Code> {
+        if let Some(queue) = device.spare_queues.lock().pop() {
+            return Ok(queue);
+        }
+        Ok(Self {
+            device,
+            stream: device.stream()?,
+            open: Batch::default(),
+            running: VecDeque::new(),
+            table: None,
+            full_tables: 0,
+            spare_batches: Vec::new(),
+            spare_tables: Vec::new(),
+        })
+    }
+
+    /// Waits for the copies, reports none, and leaves the queue to the next worker.
+    pub fn give_back(mut self) {
+        self.seal();
+        if !self.running.is_empty() {
+            self.wait();
+        }
+        while let Some(batch) = self.running.pop_front() {
+            self.recycle(batch, |_| ());
+        }
+        self.device.spare_queues.lock().push(self);
+    }
+
+    pub fn device(&self) -> &'static Device {
+        self.device
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.open.cookies.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.running.len() >= MAX_BATCHES || self.full_tables >= MAX_FULL_TABLES
+    }
+
+    /// Starts one copy, as part of the next transfer to be [added](Self::add).
+    ///
+    /// # Safety
+    /// The device must be current, and the piece's memory usable until that transfer ends.
+    pub unsafe fn copy(&mut self, piece: Piece) {
+        let copy = self.device.driver().copy_async;
+        // SAFETY: the caller's promise.
+        let code = unsafe { copy(piece.target, piece.source, piece.len, self.stream) };
+        self.open.note(code.check());
+    }
+
+    /// Like [`copy`](Self::copy), but waits for more pieces to share a launch with.
+    ///
+    /// # Safety
+    /// As for `copy`, and the device's kernels must see the memory.
+    #[inline]
+    pub unsafe fn gather(&mut self, piece: Piece) {
+        for share in piece.shares() {
+            if self.table.as_ref().is_none_or(Table::is_full) {
+                self.next_table();
+            }
+            match &mut self.table {
+                Some(table) => table.push(share),
+                // SAFETY: the caller's promise.
+                None => return unsafe { self.copy(piece.rest_from(share)) },
+            }
+        }
+    }
+
+    #[cold]
+    fn next_table(&mut self) {
+        self.launch();
+        if let Some(full) = self.table.take() {
+            self.open.full_tables.push(full);
+            self.full_tables += 1;
+        }
+        let fresh = || Table::new(self.device, Kernel::of(self.device)?).ok();
+        self.table = self.spare_tables.pop().or_else(fresh);
+    }
+
+    /// The device must be current.
+    fn launch(&mut self) {
+        if let Some(table) = &mut self.table {
+            // SAFETY: `gather` was promised this for every piece, until the open batch ends.
+            let launched = unsafe { table.launch(self.device, self.stream) };
+            self.open.note(launched);
+        }
+    }
+
+    /// Makes a transfer of the pieces since the last one.
+    pub fn add(&mut self, cookie: u64, mapping: Option<Arc<Mapping>>) {
+        self.open.cookies.push(cookie);
+        let held = self.open.mappings.last().map(Arc::as_ptr);
+        let new = mapping.filter(|mapping| Some(Arc::as_ptr(mapping)) != held);
+        self.open.mappings.extend(new);
+    }
+
+    /// Starts all that waits, and closes the open batch.
+    pub fn seal(&mut self) {
+        if self.open.cookies.is_empty() {
+            return;
+        }
+        if let Err(code) = self.record() {
+            self.open.note(Err(code));
+            self.open.waited = true;
+            self.wait();
+            // Its pieces must not be launched with a later batch.
+            self.table.iter_mut().for_each(Table::clear);
+        }
+        let next = self.spare_batches.pop().unwrap_or_default();
+        self.running.push_back(mem::replace(&mut self.open, next));
+    }
+
+    fn record(&mut self) -> Result<(), Code> {
+        let (driver, _entered) = (self.device.driver(), self.device.enter()?);
+        self.launch();
+        // SAFETY: the stream and the event are this queue's, and are never destroyed.
+        unsafe {
+            if self.open.event == Handle::NULL {
+                (driver.event_create)(&mut self.open.event, EVENT_DISABLE_TIMING).check()?;
+            }
+            (driver.event_record)(self.open.event, self.stream).check()
+        }
+    }
+
+    /// Either step fails only if the context is lost, and its work with it.
+    fn wait(&self) {
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: the stream is never destroyed.
+            let _ = unsafe { (self.device.driver().stream_wait)(self.stream) };
+        }
+    }
+
+    /// Starts all that waits, and reports the transfers that have ended. Returns their number.
+    pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
+        self.seal();
+        let (device, mut count) = (self.device, 0);
+        let ended = |batch: &mut Batch| {
+            let queried = device.enter().and_then(|_entered| match batch.waited {
+                true => Ok(()),
+                // SAFETY: the event was recorded, and is never destroyed.
+                false => unsafe { (device.driver().event_query)(batch.event) }.check(),
+            });
+            let running = queried == Err(Code::NOT_READY);
+            batch.note(if running { Ok(()) } else { queried });
+            !running
+        };
+        while let Some(batch) = self.running.pop_front_if(ended) {
+            let result = batch.failure.map_or(Ok(()), |code| {
+                ucs::warn!("{}", device.driver().error("copy GPU memory", code));
+                Err(Status::from(code))
+            });
+            count += batch.cookies.len();
+            self.recycle(batch, |cookie| sink.completed(cookie, result));
+        }
+        count
+    }
+
+    fn recycle(&mut self, mut batch: Batch, report: impl FnMut(u64)) {
+        // Before the reports: once the peer hears of the end, it may free the memory.
+        batch.mappings.clear();
+        batch.cookies.drain(..).for_each(report);
+        self.full_tables -= batch.full_tables.len();
+        batch.full_tables.iter_mut().for_each(Table::clear);
+        self.spare_tables.append(&mut batch.full_tables);
+        (batch.failure, batch.waited) = (None, false);
+        self.spare_batches.push(batch);
+    }
+}
