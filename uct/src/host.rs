@@ -1,0 +1,36 @@
+//! Tells whether a peer runs on this host, and in the same namespaces.
+
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// One boot of one kernel. Containers share their host's; host names would not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub(crate) struct Host([u8; 16]);
+
+impl Host {
+    pub fn this() -> Result<Self> {
+        const PATH: &str = "/proc/sys/kernel/random/boot_id";
+        let text = std::fs::read_to_string(PATH)
+            .map_err(|cause| Error::os(format_args!("read {PATH}"), cause))?;
+        let id = u128::from_str_radix(&text.trim().replace('-', ""), 16)
+            .map_err(|_| Error::new(Status::Io, format!("{PATH} holds no identifier")))?;
+        Ok(Self(id.to_le_bytes()))
+    }
+
+    pub fn check_same(self, peer: Self) -> Result<()> {
+        if self != peer {
+            return Err(Error::new(
+                Status::Unreachable,
+                "the peer is on another host",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Names the calling thread's namespace of this `kind` within the host. A kernel that lacks the
+/// kind has just one, named zero.
+pub(crate) fn namespace(kind: &str) -> u64 {
+    rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |stat| stat.st_ino)
+}

@@ -1,0 +1,242 @@
+//! One end of a link: its two rings, and how each end gets the other's attention.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{compiler_fence, fence};
+use std::time::{Duration, Instant};
+
+use ucs::Status;
+
+use super::doorbell::Doorbell;
+use super::ring::{Budget, Consumer, Label, Memory, Producer};
+use super::segment::{Ring, Segment, Signals};
+use super::socket::Packet;
+use crate::{Flow, Message, Sent, Sink};
+
+/// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
+const CHUNK: usize = 8 << 10;
+/// The most records that one poll takes from a link.
+const BATCH: usize = 64;
+/// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
+/// store needs to leave its core, which is some thousand times less.
+const GRACE: Duration = Duration::from_millis(1);
+
+/// What an end asks of a peer that has written a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Attention {
+    /// It polls, but may stop at any moment: fence, then look here again.
+    Warm = 0,
+    /// It polls: nothing. Without a fence, the peer may still see this just after it has changed,
+    /// while its record is not yet visible. So an end that leaves this state looks once more later.
+    Hot = 1,
+    /// It may not be polling: make this `Warm` and ring its doorbell.
+    Cold = 2,
+}
+
+/// What one poll of a link did.
+#[derive(Default)]
+pub(super) struct Received {
+    pub records: usize,
+    pub lent: bool,
+    pub broken: bool,
+}
+
+pub(super) struct Channel {
+    pub producer: Producer<Ring>,
+    pub consumer: Consumer<Ring>,
+    pub segment: Arc<Segment>,
+    pub token: u64,
+    /// Missing until the hello is sent, and once the link has ended.
+    pub socket: Option<OwnedFd>,
+    /// The peer's doorbell, and this link's mark on it. Until it comes, the socket serves.
+    pub doorbell: Option<(Doorbell, u32)>,
+    /// Why the link has ended. It lives on until its last record is delivered.
+    pub ended: Option<Status>,
+    /// What this end last asked for.
+    pub attention: Attention,
+    /// Whether it is on the list of links to poll.
+    pub polled: bool,
+    /// Ticks since a record last arrived.
+    pub quiet: u8,
+    /// From then on, the peer cannot still believe that this end is hot, if it is not.
+    pub settled_at: Instant,
+}
+
+impl Channel {
+    pub fn new(segment: Segment, token: u64) -> Self {
+        let segment = Arc::new(segment);
+        let (outgoing, incoming) = segment.rings();
+        Self {
+            producer: Producer::new(outgoing),
+            consumer: Consumer::new(incoming),
+            segment,
+            token,
+            socket: None,
+            doorbell: None,
+            ended: None,
+            attention: Attention::Warm,
+            polled: false,
+            quiet: 0,
+            settled_at: Instant::now(),
+        }
+    }
+
+    fn ours(&self) -> &Signals {
+        self.consumer.memory().reader()
+    }
+
+    #[inline(always)]
+    fn theirs(&self) -> &Signals {
+        self.producer.memory().reader()
+    }
+
+    /// Appends a record without telling the peer, unless there is no room.
+    #[inline(always)]
+    fn push(
+        &mut self,
+        label: Label,
+        first: &[u8],
+        second: &[u8],
+        budget: &mut Budget,
+    ) -> Result<bool, Status> {
+        if self.producer.push_quickly(label, first, second) {
+            return Ok(true);
+        }
+        match (self.ended, &self.socket) {
+            (Some(cause), _) => Err(cause),
+            // Before the hello is out, exiting would lose the record.
+            (None, None) => Ok(false),
+            (None, Some(_)) => self.producer.push(label, first, second, budget),
+        }
+    }
+
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        label: Label,
+        header: &[u8],
+        payload: &[u8],
+        budget: &mut Budget,
+    ) -> Result<(Sent, usize), Status> {
+        let mut taken = payload.len();
+        if header.len() + taken > Ring::MAX_BYTES {
+            let room = Ring::MAX_BYTES.checked_sub(header.len());
+            taken = room.ok_or(Status::ExceedsLimit)?.min(CHUNK);
+        }
+        if !self.push(label, header, &payload[..taken], budget)? {
+            return Ok((Sent::Busy, 0));
+        }
+        self.announce();
+        if taken < payload.len() {
+            taken += self.stream(&payload[taken..], budget)?;
+        }
+        Ok((Sent::Done, taken))
+    }
+
+    /// Sends as many body records as fit, and returns the bytes in them.
+    #[inline(never)]
+    pub fn stream(&mut self, bytes: &[u8], budget: &mut Budget) -> Result<usize, Status> {
+        let mut taken = 0;
+        for chunk in bytes.chunks(CHUNK) {
+            if !self.push(Label::Body, &[], chunk, budget)? {
+                break;
+            }
+            self.announce();
+            taken += chunk.len();
+        }
+        Ok(taken)
+    }
+
+    /// Whether the peer is sure to see what this end has just written.
+    #[inline(always)]
+    pub fn peer_is_hot(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.theirs().attention.0.load(Relaxed) == Attention::Hot as u64
+    }
+
+    #[inline(always)]
+    pub fn announce(&self) {
+        if !self.peer_is_hot() {
+            self.rouse();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn rouse(&self) {
+        let (cold, warm) = (Attention::Cold as u64, Attention::Warm as u64);
+        let attention = &self.theirs().attention.0;
+        // Pairs with the fence between turning cold and the last look at the ring.
+        fence(SeqCst);
+        if attention.load(Relaxed) == cold && attention.swap(warm, SeqCst) == cold {
+            self.ring();
+        }
+    }
+
+    fn ring(&self) {
+        let must_wake = (self.doorbell.as_ref()).is_none_or(|(bell, slot)| bell.ring(*slot));
+        if must_wake && let Some(socket) = &self.socket {
+            // A full socket is readable already, and a broken one is about to be reported.
+            let _ = Packet::new(Packet::WAKE, 0).send(socket, &[]);
+        }
+    }
+
+    /// Delivers a bounded number of records.
+    #[inline(always)]
+    pub fn receive(&mut self, sink: &mut dyn Sink) -> Received {
+        let mut received = Received::default();
+        self.quiet = 0;
+        while received.records < BATCH {
+            let flow = match self.consumer.pop() {
+                Ok(Some((Label::Message { id, word }, bytes))) => {
+                    sink.message(self.token, Message { id, word, bytes })
+                }
+                Ok(Some((Label::Body, bytes))) => sink.body(self.token, bytes),
+                Ok(None) => break,
+                Err(_) => {
+                    received.broken = true;
+                    break;
+                }
+            };
+            received.records += 1;
+            received.lent |= flow == Flow::Borrow;
+            if self.consumer.owes_credit() && !received.lent {
+                self.return_credit();
+            }
+            if flow == Flow::Pause {
+                break;
+            }
+        }
+        received
+    }
+
+    /// Gives back the room of all delivered records. None of them may be on loan.
+    #[inline(never)]
+    pub fn return_credit(&mut self) {
+        // A peer that waits for room polls this link, so being hot means the same as for records.
+        if self.consumer.return_credit() && !self.peer_is_hot() {
+            let wants_room = &self.theirs().wants_room.0;
+            // Pairs with the fence between asking for room and the last look at the credit.
+            fence(SeqCst);
+            if wants_room.load(Relaxed) != 0 && wants_room.swap(0, SeqCst) != 0 {
+                self.ring();
+            }
+        }
+    }
+
+    /// Sets what the peer must do after writing.
+    pub fn ask_for(&mut self, attention: Attention) {
+        let before = std::mem::replace(&mut self.attention, attention);
+        self.ours().attention.0.store(attention as u64, Relaxed);
+        if before == Attention::Hot {
+            fence(SeqCst);
+            self.settled_at = Instant::now() + GRACE;
+        }
+    }
+
+    /// Has the peer ring the doorbell when it next returns credit.
+    pub fn ask_for_room(&self) {
+        self.ours().wants_room.0.store(1, Relaxed);
+    }
+}

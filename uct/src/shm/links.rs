@@ -1,0 +1,325 @@
+//! A worker's links, and the choice of which ones to poll.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::time::{Duration, Instant};
+
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Pid, getpid};
+use ucs::{Status, slab::Slab};
+
+use super::channel::{Attention, Channel};
+use super::doorbell::{Doorbell, MARKS};
+use super::ring::Budget;
+use super::segment::Segment;
+use crate::{Link, Registrar, Rest, Sink};
+
+/// A link that brings nothing for this many ticks is no longer polled.
+const PATIENCE: u8 = 4;
+/// The least time between two searches for rings that no longer need their growth.
+const RECLAIM: Duration = Duration::from_millis(20);
+
+pub(super) struct Links {
+    pub channels: Slab<Channel>,
+    pub budget: Budget,
+    polled: Vec<Link>,
+    doorbell: Doorbell,
+    /// Whether any of the next three lists has entries.
+    has_chores: bool,
+    /// Links that owe credit for records on loan.
+    owing: Vec<Link>,
+    /// The memory of removed links, which may still be on loan.
+    retired: Vec<Arc<Segment>>,
+    /// Links whose end is yet to be reported.
+    ending: Vec<Link>,
+    /// The link that last had each slot.
+    slots: Vec<Link>,
+    /// Whether any record has been lent since the last poll began.
+    lending: bool,
+    /// A worker that sleeps often keeps its links from turning hot, so that it needs no timer.
+    sleepy: bool,
+    armed_since_tick: bool,
+    next_reclaim: Instant,
+    registrar: Registrar,
+    owner: Pid,
+}
+
+impl Links {
+    pub fn new(doorbell: Doorbell, budget: usize, registrar: Registrar) -> Self {
+        Self {
+            channels: Slab::new(),
+            budget: Budget::new(budget),
+            polled: Vec::new(),
+            doorbell,
+            has_chores: false,
+            owing: Vec::new(),
+            retired: Vec::new(),
+            ending: Vec::new(),
+            slots: Vec::new(),
+            lending: false,
+            sleepy: false,
+            armed_since_tick: false,
+            next_reclaim: Instant::now(),
+            registrar,
+            owner: getpid(),
+        }
+    }
+
+    pub fn insert(&mut self, channel: Channel) -> Link {
+        let link = self.channels.insert(channel);
+        match self.slots.get_mut(link.index() as usize) {
+            Some(slot) => *slot = link,
+            None => self.slots.push(link),
+        }
+        // These hold each link at most once, so the data path never makes them grow.
+        for list in [&mut self.polled, &mut self.owing] {
+            list.reserve(self.slots.len().saturating_sub(list.len()));
+        }
+        self.attend(link);
+        link
+    }
+
+    /// The link that has this slot, or had it last.
+    pub fn in_slot(&self, slot: usize) -> Option<Link> {
+        self.slots.get(slot).copied()
+    }
+
+    /// Hangs up. The link is reported as closed once its ring is empty.
+    #[cold]
+    pub fn end(&mut self, link: Link, cause: Status) {
+        let Some(channel) = self.channels.get_mut(link) else {
+            return;
+        };
+        if channel.ended.is_none() {
+            channel.ended = Some(cause);
+            channel.producer.hold();
+            self.hang_up(link);
+            self.ending.push(link);
+            self.has_chores = true;
+            self.attend(link);
+        }
+    }
+
+    fn hang_up(&mut self, link: Link) {
+        // A forked child shares the socket and the event set with its parent. So the parent must
+        // do more than close its descriptor, and the child must do no more.
+        if let Some(socket) = self.channels[link].socket.take()
+            && self.owner == getpid()
+        {
+            self.registrar.remove(&socket);
+            let _ = shutdown(&socket, Shutdown::Both);
+        }
+    }
+
+    pub fn remove(&mut self, link: Link) {
+        if !self.channels.contains(link) {
+            return;
+        }
+        self.hang_up(link);
+        if let Some(channel) = self.channels.remove(link) {
+            self.budget.refund(channel.producer.growth());
+            if channel.polled {
+                self.polled.retain(|&other| other != link);
+            }
+            if self.lending {
+                self.retired.push(channel.segment);
+            }
+        }
+    }
+
+    /// Starts polling a link.
+    #[inline(never)]
+    pub fn attend(&mut self, link: Link) {
+        let Some(channel) = self.channels.get_mut(link) else {
+            return;
+        };
+        channel.quiet = 0;
+        if !mem::replace(&mut channel.polled, true) {
+            self.polled.push(link);
+        }
+        if channel.attention != Attention::Hot {
+            channel.ask_for(match self.sleepy {
+                true => Attention::Warm,
+                false => Attention::Hot,
+            });
+        }
+    }
+
+    #[cold]
+    fn answer_doorbell(&mut self) {
+        self.doorbell.set_asleep(false);
+        for group in self.doorbell.take_groups() {
+            for mark in self.doorbell.take_marks(group) {
+                for slot in (mark..self.slots.len()).step_by(MARKS) {
+                    self.attend(self.slots[slot]);
+                }
+            }
+        }
+    }
+
+    /// Delivers what has arrived, and returns the number of events.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut events = 0;
+        if self.has_chores {
+            events += self.do_chores(sink);
+        }
+        if self.doorbell.has_rung() {
+            self.answer_doorbell();
+        }
+        for index in 0..self.polled.len() {
+            let link = self.polled[index];
+            if let Some(channel) = self.channels.get_mut(link)
+                && !channel.consumer.is_empty()
+            {
+                let received = channel.receive(sink);
+                events += received.records;
+                if received.lent {
+                    (self.lending, self.has_chores) = (true, true);
+                    if channel.consumer.owes_credit() {
+                        self.owing.push(link);
+                    }
+                }
+                if received.broken {
+                    events += 1;
+                    self.end(link, Status::Protocol);
+                    self.channels[link].ended = Some(Status::Protocol);
+                }
+            }
+        }
+        events
+    }
+
+    fn end_loans(&mut self) {
+        self.lending = false;
+        self.retired.clear();
+        while let Some(link) = self.owing.pop() {
+            if let Some(channel) = self.channels.get_mut(link) {
+                channel.return_credit();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
+        self.end_loans();
+        let mut events = 0;
+        for index in (0..self.ending.len()).rev() {
+            let link = self.ending[index];
+            if let Some(channel) = self.channels.get(link)
+                && let Some(cause) = channel.ended
+            {
+                if cause != Status::Protocol && !channel.consumer.is_empty() {
+                    continue;
+                }
+                sink.closed(channel.token, cause);
+                events += 1;
+                self.remove(link);
+            }
+            self.ending.swap_remove(index);
+        }
+        self.has_chores = !self.ending.is_empty();
+        events
+    }
+
+    /// Lets quiet links cool down.
+    pub fn tick(&mut self, now: Instant) {
+        self.sleepy = mem::take(&mut self.armed_since_tick);
+        self.polled.retain(|&link| {
+            let channel = &mut self.channels[link];
+            if channel.producer.is_waiting() || !channel.consumer.is_empty() {
+                channel.quiet = 0;
+            }
+            channel.quiet += 1;
+            if channel.quiet < PATIENCE {
+                if channel.attention == Attention::Warm && !self.sleepy {
+                    channel.ask_for(Attention::Hot);
+                }
+                return true;
+            }
+            channel.quiet = PATIENCE;
+            if channel.attention != Attention::Cold {
+                channel.ask_for(Attention::Cold);
+                return true;
+            }
+            if now < channel.settled_at {
+                return true;
+            }
+            // Full credit lets the peer shrink the ring.
+            if !self.lending {
+                channel.return_credit();
+            }
+            channel.polled = false;
+            false
+        });
+        // Comes between turning cold here and the last look, in a later tick.
+        fence(SeqCst);
+
+        if self.budget.short && now >= self.next_reclaim {
+            (self.budget.short, self.next_reclaim) = (false, now + RECLAIM);
+            for (_, channel) in self.channels.iter_mut() {
+                channel.producer.shrink(&mut self.budget);
+            }
+        }
+    }
+
+    /// Has every peer wake this worker.
+    pub fn arm(&mut self) -> Rest {
+        self.end_loans();
+        (self.sleepy, self.armed_since_tick) = (true, true);
+        if self.doorbell.has_rung() {
+            self.answer_doorbell();
+        }
+        // Looked at first as well, since cooling a busy link would only make its peer ring.
+        if !self.ending.is_empty() || self.has_news() {
+            return Rest::Busy;
+        }
+
+        self.doorbell.set_asleep(true);
+        for &link in &self.polled {
+            let channel = &mut self.channels[link];
+            channel.return_credit();
+            channel.ask_for(Attention::Cold);
+            if channel.producer.is_waiting() {
+                channel.ask_for_room();
+            }
+        }
+        // Pairs with the fences in `Channel`, and with `Doorbell::ring`.
+        fence(SeqCst);
+        let now = Instant::now();
+        if self.doorbell.has_rung() || self.has_news() {
+            self.doorbell.set_asleep(false);
+            return Rest::Busy;
+        }
+        let mut settled_at = now;
+        self.polled.retain(|&link| {
+            let channel = &mut self.channels[link];
+            settled_at = settled_at.max(channel.settled_at);
+            channel.polled = channel.producer.is_waiting() || now < channel.settled_at;
+            channel.polled
+        });
+        if now < settled_at {
+            Rest::For(settled_at - now)
+        } else {
+            Rest::Idle
+        }
+    }
+
+    fn has_news(&mut self) -> bool {
+        self.polled.iter().any(|&link| {
+            let channel = &mut self.channels[link];
+            !channel.consumer.is_empty() || channel.producer.end_wait()
+        })
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        for link in mem::take(&mut self.slots) {
+            if self.channels.contains(link) {
+                self.hang_up(link);
+            }
+        }
+    }
+}

@@ -1,0 +1,345 @@
+//! A queue of records from one producer to one consumer, neither of which trusts the other.
+//!
+//! A record is a whole number of cache lines. It starts with a header and a word, and ends with
+//! its bytes, so that up to 48 bytes take one line and a payload of whole lines is aligned. The
+//! consumer polls the header, which is written last; the header after it is zero by then.
+//!
+//! The producer makes every decision: where to wrap, and so how much memory is in use, and when it
+//! wants *credit*, which is the consumer's position.
+
+#![forbid(unsafe_code)]
+
+use std::ops::{Deref, Range};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use ucs::Status;
+
+pub(super) const LINE: usize = 64;
+/// The header and the word.
+const PREFIX: usize = 16;
+/// The most bytes that a record of one line holds.
+pub(super) const INLINE: usize = LINE - PREFIX;
+
+// A header holds a kind and a flag in its first byte, the id in its second, and the length in its
+// upper half.
+const KIND: u64 = 3;
+const MESSAGE: u64 = 1;
+const BODY: u64 = 2;
+/// Not a record: the next one is at the start of the memory.
+const WRAP: u64 = 3;
+const WANTS_CREDIT: u64 = 4;
+
+/// The memory that a ring's two ends share. It starts as zeros.
+pub(super) trait Memory {
+    /// The size that a ring starts with: a record begins below it, and may end above. Three
+    /// quarters of it must hold the longest record, or lazy credit could stall the ring.
+    const MIN_SIZE: usize;
+    /// The size that a ring may grow to, by doubling.
+    const MAX_SIZE: usize;
+    /// The most bytes in a record.
+    const MAX_BYTES: usize;
+    /// The offset of the last header that can exist.
+    const LAST: usize = Self::MAX_SIZE + record_size(Self::MAX_BYTES);
+
+    type Bytes<'a>: Deref<Target = [u8]>
+    where
+        Self: 'a;
+
+    fn load(&self, at: usize, order: Ordering) -> u64;
+    fn store(&self, at: usize, word: u64, order: Ordering);
+    fn read(&self, range: Range<usize>) -> Self::Bytes<'_>;
+    fn write(&self, at: usize, bytes: &[u8]);
+    fn load_credit(&self, order: Ordering) -> u64;
+    fn store_credit(&self, credit: u64, order: Ordering);
+    /// Frees the memory from `at` on, if it can. That leaves zeros.
+    fn discard(&self, at: usize);
+}
+
+#[inline]
+pub(super) const fn record_size(len: usize) -> usize {
+    (PREFIX + len + LINE - 1) & !(LINE - 1)
+}
+
+/// What a record carries beside its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Label {
+    Message { id: u8, word: u64 },
+    Body,
+}
+
+/// The memory that a worker's rings may still grow by.
+pub(super) struct Budget {
+    left: usize,
+    /// Whether a ring was turned down.
+    pub short: bool,
+}
+
+impl Budget {
+    pub fn new(left: usize) -> Self {
+        Self { left, short: false }
+    }
+
+    /// Never gives more than half of what is left, so that early rings leave some for later ones.
+    fn take(&mut self, amount: usize) -> bool {
+        let granted = amount <= self.left / 2;
+        self.left -= if granted { amount } else { 0 };
+        self.short |= !granted;
+        granted
+    }
+
+    pub fn refund(&mut self, amount: usize) {
+        self.left += amount;
+    }
+}
+
+pub(super) struct Producer<M> {
+    memory: M,
+    /// Where the next record goes.
+    tail: usize,
+    /// A record that ends below this needs no decision.
+    limit: usize,
+    /// The last credit seen. Above `tail`, it means that the consumer is still in the lap before.
+    head: usize,
+    size: usize,
+    /// The record that reaches this offset asks for credit.
+    credit_due: usize,
+    /// The size of a record that found no room, until one as large does.
+    wanted: usize,
+    /// Whether the ring was full since it last grew or wrapped.
+    was_full: bool,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(memory: M) -> Self {
+        const { assert!(record_size(M::MAX_BYTES) <= M::MIN_SIZE / 4 * 3) };
+        Self {
+            memory,
+            tail: 0,
+            limit: 0,
+            head: 0,
+            size: M::MIN_SIZE,
+            credit_due: M::MIN_SIZE / 4,
+            wanted: 0,
+            was_full: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Appends a record if that takes no decision, which is the common case.
+    #[inline(always)]
+    pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
+        let end = self.tail + record_size(first.len() + second.len());
+        if end >= self.limit {
+            return false;
+        }
+        self.publish(label, 0, first, second);
+        true
+    }
+
+    /// Appends a record of at most [`Memory::MAX_BYTES`], unless the ring is full.
+    pub fn push(
+        &mut self,
+        label: Label,
+        first: &[u8],
+        second: &[u8],
+        budget: &mut Budget,
+    ) -> Result<bool, Status> {
+        let size = record_size(first.len() + second.len());
+        if !self.make_room(size, budget)? {
+            self.wanted = size;
+            self.limit = 0;
+            return Ok(false);
+        }
+        if size >= self.wanted {
+            self.wanted = 0;
+        }
+
+        let wrap_at = (self.at_lap_end()).then(|| std::mem::take(&mut self.tail));
+        let mut flags = 0;
+        if wrap_at.is_some() || self.tail + size >= self.credit_due {
+            flags = WANTS_CREDIT;
+            self.credit_due = self.tail + size + self.size / 4;
+        }
+        self.publish(label, flags, first, second);
+        if let Some(at) = wrap_at {
+            // After the record, so that the consumer never sees the last lap's first header.
+            self.memory.store(at, WRAP, Release);
+            self.was_full = false;
+        }
+
+        self.limit = self.size.min(self.credit_due);
+        if self.head > self.tail {
+            self.limit = self.limit.min(self.head);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, label: Label, flags: u64, first: &[u8], second: &[u8]) {
+        let len = first.len() + second.len();
+        let (at, end) = (self.tail, self.tail + record_size(len));
+        let (kind, word) = match label {
+            Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
+            Label::Body => (BODY, 0),
+        };
+        self.tail = end;
+        self.memory.store(end, 0, Relaxed);
+        self.memory.write(end - len, first);
+        self.memory.write(end - second.len(), second);
+        self.memory.store(at + 8, word, Relaxed);
+        // Pairs with the loads in `Consumer`.
+        self.memory
+            .store(at, kind | flags | (len as u64) << 32, Release);
+    }
+
+    fn at_lap_end(&self) -> bool {
+        self.head <= self.tail && self.tail >= self.size
+    }
+
+    /// Whether there is room for a record and the header after it.
+    fn fits(&self, size: usize) -> bool {
+        if self.head > self.tail {
+            self.tail + size < self.head
+        } else {
+            self.tail < self.size || size < self.head
+        }
+    }
+
+    fn read_credit(&mut self) -> Result<(), Status> {
+        // Pairs with the store in `Consumer::return_credit`.
+        let credit = self.memory.load_credit(Acquire);
+        if credit > M::LAST as u64 || !credit.is_multiple_of(LINE as u64) {
+            return Err(Status::Protocol);
+        }
+        self.head = credit as usize;
+        Ok(())
+    }
+
+    fn make_room(&mut self, size: usize, budget: &mut Budget) -> Result<bool, Status> {
+        if !self.fits(size) {
+            self.read_credit()?;
+            self.was_full |= !self.fits(size);
+        }
+        if self.was_full && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size) {
+            self.size *= 2;
+            self.was_full = false;
+        }
+        Ok(self.fits(size))
+    }
+
+    /// Makes [`push_quickly`](Self::push_quickly) fail until the next [`push`](Self::push).
+    pub fn hold(&mut self) {
+        self.limit = 0;
+    }
+
+    /// Whether a record found no room, and its sender has not been told of any since.
+    pub fn is_waiting(&self) -> bool {
+        self.wanted > 0
+    }
+
+    /// Ends the wait if trying again would now succeed or give an error.
+    pub fn end_wait(&mut self) -> bool {
+        let over = self.is_waiting() && (self.read_credit().is_err() || self.fits(self.wanted));
+        if over {
+            self.wanted = 0;
+        }
+        over
+    }
+
+    /// What it has taken from the budget.
+    pub fn growth(&self) -> usize {
+        self.size - M::MIN_SIZE
+    }
+
+    /// Returns to the starting size, if the consumer has given everything back.
+    pub fn shrink(&mut self, budget: &mut Budget) {
+        if self.growth() > 0 && self.read_credit().is_ok() && self.head == self.tail {
+            budget.refund(self.growth());
+            self.memory.discard(M::MIN_SIZE);
+            self.size = M::MIN_SIZE;
+            self.credit_due = 0;
+            self.limit = 0;
+        }
+    }
+}
+
+pub(super) struct Consumer<M> {
+    memory: M,
+    /// Where the next record is.
+    head: usize,
+    /// The last credit given.
+    credit: usize,
+    owes_credit: bool,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub fn new(memory: M) -> Self {
+        Self {
+            memory,
+            head: 0,
+            credit: 0,
+            owes_credit: false,
+        }
+    }
+
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.memory.load(self.head, Acquire) == 0
+    }
+
+    /// Takes the next record. Its bytes stay in place until credit is returned.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Result<Option<(Label, M::Bytes<'_>)>, Status> {
+        let mut header = self.memory.load(self.head, Acquire);
+        if header == 0 {
+            return Ok(None);
+        }
+        if header == WRAP {
+            self.head = 0;
+            header = self.memory.load(0, Acquire);
+        }
+        let len = (header >> 32) as usize;
+        let end = self.head + record_size(len);
+        if len > M::MAX_BYTES || end > M::LAST {
+            return Err(Status::Protocol);
+        }
+        let label = match header & KIND {
+            MESSAGE => Label::Message {
+                id: (header >> 8) as u8,
+                word: self.memory.load(self.head + 8, Relaxed),
+            },
+            BODY => Label::Body,
+            _ => return Err(Status::Protocol),
+        };
+        self.head = end;
+        self.owes_credit |= header & WANTS_CREDIT != 0;
+        Ok(Some((label, self.memory.read(end - len..end))))
+    }
+
+    /// Whether the producer has asked for credit.
+    #[inline]
+    pub fn owes_credit(&self) -> bool {
+        self.owes_credit
+    }
+
+    /// Gives back the room of every record taken, and returns whether there was any.
+    #[inline]
+    pub fn return_credit(&mut self) -> bool {
+        self.owes_credit = false;
+        let moved = self.credit != self.head;
+        if moved {
+            self.credit = self.head;
+            // Pairs with the load in `Producer::read_credit`.
+            self.memory.store_credit(self.head as u64, Release);
+        }
+        moved
+    }
+}

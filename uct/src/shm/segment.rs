@@ -1,0 +1,203 @@
+//! The layout of the memory that a link's two ends share. Only pages that get used exist.
+
+// Reads and writes the mapping through pointers.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::mm::{Advice, madvise};
+use ucs::Result;
+
+use super::ring::{INLINE, LINE, Memory};
+use crate::shared_memory::Mapping;
+use crate::{Attr, BoardWords};
+
+const PAGE: usize = 4096;
+const BOARD_WORDS: usize = 256;
+const RING_LEN: usize = (Ring::LAST + LINE).next_multiple_of(PAGE);
+
+/// A word that is alone in the pair of lines that processors fetch together.
+#[repr(C, align(128))]
+pub(super) struct Lone(pub AtomicU64);
+
+/// What one end tells the other.
+#[repr(C)]
+pub(super) struct Signals {
+    /// For the ring that it reads.
+    credit: Lone,
+    /// How it learns of news; see [`Channel`](super::channel::Channel). The other end reads this
+    /// at every send, so it must change rarely.
+    pub attention: Lone,
+    /// Not zero while it sleeps until the ring that it writes has room.
+    pub wants_room: Lone,
+}
+
+#[repr(C, align(4096))]
+struct Page<T>(T);
+
+/// What comes before the two rings. Each array has the connecting end's part first.
+#[repr(C)]
+struct Front {
+    signals: Page<[Signals; 2]>,
+    board: Page<[[AtomicU64; BOARD_WORDS]; 2]>,
+}
+
+const _: () = assert!(size_of::<Front>() == 2 * PAGE);
+const LEN: usize = size_of::<Front>() + 2 * RING_LEN;
+
+/// One end's view of a segment.
+pub(super) struct Segment {
+    mapping: Mapping,
+    side: usize,
+}
+
+impl Segment {
+    /// For the connecting end.
+    pub fn create() -> Result<(Self, OwnedFd)> {
+        let (mapping, file) = Mapping::create("ferrux-link", LEN)?;
+        Ok((Self { mapping, side: 0 }, file))
+    }
+
+    /// For the accepting end.
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        let mapping = Mapping::open(file, LEN)?;
+        Ok(Self { mapping, side: 1 })
+    }
+
+    fn front(&self) -> &Front {
+        // SAFETY: the mapping is aligned to a page and long enough, and `Front` is all atomics.
+        unsafe { self.mapping.start().cast().as_ref() }
+    }
+
+    /// The ring that this end writes, and the one that it reads.
+    pub fn rings(self: &Arc<Self>) -> (Ring, Ring) {
+        let read_by = |side: usize| Ring {
+            // SAFETY: `LEN` has room for two rings after the front.
+            start: unsafe { (self.mapping.start()).add(size_of::<Front>() + side * RING_LEN) },
+            reader: NonNull::from(&self.front().signals.0[side]),
+            _segment: Arc::clone(self),
+        };
+        (read_by(1 - self.side), read_by(self.side))
+    }
+}
+
+impl BoardWords for Segment {
+    fn ours(&self) -> &[AtomicU64] {
+        &self.front().board.0[self.side]
+    }
+
+    fn theirs(&self) -> &[AtomicU64] {
+        &self.front().board.0[1 - self.side]
+    }
+}
+
+/// The memory of one ring. Every access is checked against its bounds.
+pub(super) struct Ring {
+    start: NonNull<u8>,
+    reader: NonNull<Signals>,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the pointers lead into the segment, which it keeps alive and which any thread may use.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// The signals of the end that reads this ring.
+    #[inline(always)]
+    pub fn reader(&self) -> &Signals {
+        // SAFETY: it came from a reference into the segment.
+        unsafe { self.reader.as_ref() }
+    }
+
+    #[inline(always)]
+    fn locate(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(len <= RING_LEN && at <= RING_LEN - len);
+        // SAFETY: the offset is inside the ring.
+        unsafe { self.start.as_ptr().add(at) }
+    }
+
+    #[inline(always)]
+    fn word(&self, at: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned, and inside the ring.
+        unsafe { AtomicU64::from_ptr(self.locate(at & !7, 8).cast()) }
+    }
+}
+
+impl Memory for Ring {
+    const MIN_SIZE: usize = 16 << 10;
+    const MAX_SIZE: usize = 256 << 10;
+    const MAX_BYTES: usize = Attr::MIN_WHOLE;
+
+    type Bytes<'a> = &'a [u8];
+
+    #[inline(always)]
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.word(at).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, at: usize, word: u64, order: Ordering) {
+        self.word(at).store(word, order);
+    }
+
+    #[inline(always)]
+    fn read(&self, range: Range<usize>) -> &[u8] {
+        let len = range.end.wrapping_sub(range.start);
+        // SAFETY: the bytes are inside the ring, and the producer leaves them alone until it has
+        // credit. A process that breaks that rule changes their values, never their place.
+        unsafe { slice::from_raw_parts(self.locate(range.start, len), len) }
+    }
+
+    #[inline(always)]
+    fn write(&self, at: usize, bytes: &[u8]) {
+        let (from, len) = (bytes.as_ptr(), bytes.len());
+        let to = self.locate(at, len);
+        // Copies `size` bytes at `offset`. With a constant size, that is one move and no call.
+        // SAFETY: every use stays below `len`. Nothing borrows a ring's free room.
+        let copy = |offset, size| unsafe {
+            ptr::copy_nonoverlapping(from.add(offset), to.add(offset), size);
+        };
+        if len > INLINE {
+            copy(0, len);
+        } else if len > 16 {
+            copy(0, 16);
+            copy(len / 2 - 8, 16);
+            copy(len - 16, 16);
+        } else if len >= 8 {
+            copy(0, 8);
+            copy(len - 8, 8);
+        } else if len >= 4 {
+            copy(0, 4);
+            copy(len - 4, 4);
+        } else if len > 0 {
+            copy(0, 1);
+            copy(len / 2, 1);
+            copy(len - 1, 1);
+        }
+    }
+
+    #[inline]
+    fn load_credit(&self, order: Ordering) -> u64 {
+        self.reader().credit.0.load(order)
+    }
+
+    #[inline]
+    fn store_credit(&self, credit: u64, order: Ordering) {
+        self.reader().credit.0.store(credit, order);
+    }
+
+    fn discard(&self, at: usize) {
+        // The system's pages may be larger than `PAGE`, and a partial one is not ours alone.
+        let page = rustix::param::page_size();
+        let base = self.start.addr().get();
+        let from = (base + at).next_multiple_of(page) - base;
+        let len = ((base + RING_LEN) / page * page - base).saturating_sub(from);
+        // SAFETY: the pages are inside the ring, and hold no record. Failure leaves them as is.
+        let _ = unsafe { madvise(self.locate(from, len).cast(), len, Advice::LinuxRemove) };
+    }
+}
