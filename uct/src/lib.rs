@@ -7,12 +7,17 @@
 //! This crate is the inside of Ferrux and changes with it. Programs depend on `ucp`.
 
 mod attr;
+mod cma;
 mod domain;
 pub mod gpu;
+mod host;
 mod iface;
+mod loopback;
 mod memory;
 mod reactor;
 pub mod registry;
+mod shared_memory;
+mod shm;
 mod sink;
 mod tcp;
 mod worker;
@@ -22,5 +27,6 @@ pub use domain::{Allocation, Component, Evidence, IfaceEnv, MemoryDomain};
 pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
 pub use memory::{MemoryType, MemoryTypes};
 pub use reactor::{Interest, Readiness, Registrar, Waker};
+pub use shared_memory::SharedMemory;
 pub use sink::{Flow, Message, Sink};
 pub use worker::{IfaceId, Worker};

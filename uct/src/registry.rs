@@ -6,6 +6,9 @@ use crate::Component;
 
 /// Every transport of this build. Between equal costs, the earlier one wins.
 pub static COMPONENTS: &[&Component] = &[
+    &crate::loopback::COMPONENT,
+    &crate::shm::COMPONENT,
+    &crate::cma::COMPONENT,
     &crate::tcp::COMPONENT,
     &crate::gpu::cuda::COPY,
     &crate::gpu::cuda::IPC,

@@ -110,7 +110,8 @@ impl Process {
         };
         let (near, far) = (local.list.as_ptr().cast(), remote.list.as_ptr().cast());
         // SAFETY: both lists are filled up to their counts, and the caller vouches for the blocks.
-        let copied = unsafe { function(self.pid, near, local.count as _, far, remote.count as _, 0) };
+        let copied =
+            unsafe { function(self.pid, near, local.count as _, far, remote.count as _, 0) };
         match copied {
             1.. => Ok(copied as usize),
             0 => Err(Status::OutOfRange),

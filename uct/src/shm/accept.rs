@@ -12,7 +12,7 @@ use ucs::{Error, Result, Status};
 
 use super::doorbell::Doorbell;
 use super::segment::Segment;
-use super::socket::{self, Address, Packet};
+use super::socket::{self, Address, Files, Packet};
 use crate::{Interest, Registrar};
 
 /// The source of every descriptor here. Links use their slots.
@@ -163,7 +163,7 @@ impl Acceptor {
     }
 }
 
-fn map(files: [Option<OwnedFd>; 2]) -> Result<(Segment, Doorbell)> {
+fn map(files: Files) -> Result<(Segment, Doorbell)> {
     let [Some(segment), Some(doorbell)] = files else {
         let message = "its descriptors did not arrive; raise the limit with `ulimit -n`";
         return Err(Error::new(Status::ExceedsLimit, message));

@@ -169,7 +169,11 @@ impl Channel {
         let attention = &self.theirs().attention.0;
         // Pairs with the fence between turning cold and the last look at the ring.
         fence(SeqCst);
-        if attention.load(Relaxed) == cold && attention.swap(warm, SeqCst) == cold {
+        if attention.load(Relaxed) == cold
+            && attention
+                .compare_exchange(cold, warm, SeqCst, Relaxed)
+                .is_ok()
+        {
             self.ring();
         }
     }

@@ -22,6 +22,10 @@ use crate::host::Host;
 pub(super) const VERSION: u8 = 1;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+/// What came with a packet. A file is missing if the sender attached none, or if this process has
+/// run out of descriptors.
+pub(super) type Files = [Option<OwnedFd>; 2];
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub(super) struct Address {
@@ -94,9 +98,8 @@ impl Packet {
         net::sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// Takes the next packet, if there is one yet. A file is missing if the sender attached
-    /// none, or if this process has run out of descriptors.
-    pub fn receive(socket: &OwnedFd) -> Result<Option<(Self, [Option<OwnedFd>; 2])>, Status> {
+    /// Takes the next packet, if there is one yet.
+    pub fn receive(socket: &OwnedFd) -> Result<Option<(Self, Files)>, Status> {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut room);
         let mut packet = Self::new_zeroed();
@@ -135,7 +138,8 @@ impl Call {
         let place = || {
             let socket = open()?;
             net::connect(&socket, &self.to)?;
-            self.hello.send(&socket, &[self.segment.as_fd(), doorbell])?;
+            self.hello
+                .send(&socket, &[self.segment.as_fd(), doorbell])?;
             Ok(socket)
         };
         match place() {
