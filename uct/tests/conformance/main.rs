@@ -1,0 +1,99 @@
+//! One set of checks that every transport passes. A transport joins it with a line below.
+
+mod basics;
+mod boards;
+mod flow;
+mod harness;
+mod lending;
+mod lifetime;
+mod listeners;
+mod messages;
+mod neighbours;
+mod one_sided;
+mod peers;
+mod tcp;
+mod waking;
+
+use harness::Subject;
+
+/// The checks of each group. [`basics::groups_for`] says which groups a transport must name.
+macro_rules! group {
+    (basics $with:tt) => {
+        checks!($with basics: attributes_are_coherent malformed_addresses_are_refused
+            an_idle_worker_finds_nothing_and_may_sleep);
+    };
+    (messages $with:tt) => {
+        checks!($with messages: short_messages_arrive_in_order every_size_arrives_intact
+            long_payloads_land_in_place whole_messages_pass_a_cut_one a_cut_message_can_be_settled
+            both_ends_send_at_once links_keep_their_own_order an_overlong_header_is_refused);
+        checks!($with flow: a_full_link_is_busy_and_loses_nothing queued_sends_are_drained
+            pausing_loses_nothing steady_state_allocates_nothing);
+        checks!($with lifetime: close_delivers_what_was_taken close_survives_unread_messages
+            a_closed_link_is_silent_and_refuses_sends a_wrong_secret_is_turned_away);
+        checks!($with waking: a_message_wakes_an_armed_worker room_wakes_a_busy_sender
+            a_close_wakes_an_armed_worker);
+    };
+    (peers $with:tt) => {
+        checks!($with peers: a_killed_peer_is_reported_once a_done_send_outlives_its_sender
+            a_dropped_worker_delivers_what_it_took a_connection_wakes_an_armed_worker
+            sleeping_peers_lose_no_wake_up);
+    };
+    (neighbours $with:tt) => {
+        checks!($with neighbours: the_address_of_a_dead_process_fails);
+    };
+    (lending $with:tt) => {
+        checks!($with lending: borrowed_bytes_stay_in_place);
+    };
+    (boards $with:tt) => {
+        checks!($with boards: both_ends_see_the_same_words);
+    };
+    (one_sided $with:tt) => {
+        checks!($with one_sided: get_reads_every_size put_writes_every_size
+            block_lists_scatter_and_gather a_closed_link_refuses_transfers);
+    };
+    (listeners $with:tt) => {
+        checks!($with listeners: a_dialed_link_carries_messages links_outlive_their_listener
+            a_refused_dial_is_unreachable a_port_in_use_is_busy a_link_moves_between_workers);
+    };
+}
+
+macro_rules! checks {
+    ([$($attribute:meta),*] $file:ident: $($check:ident)+) => {
+        checks!(@each {$(#[$attribute])*} $file $($check)+);
+    };
+    (@each $attributes:tt $file:ident $($check:ident)+) => {
+        $(checks!(@one $attributes $file $check);)+
+    };
+    (@one {$($attributes:tt)*} $file:ident $check:ident) => {
+        #[test]
+        $($attributes)*
+        fn $check() {
+            crate::$file::$check(&subject());
+        }
+    };
+}
+
+/// Each line is `module [attributes of its tests] = subject => groups;`.
+macro_rules! transports {
+    ($($module:ident $with:tt = $subject:expr => $($group:ident)+;)+) => {$(
+        mod $module {
+            use super::*;
+
+            fn subject() -> Subject {
+                let groups = &[$(stringify!($group)),+];
+                Subject { groups, ..$subject }
+            }
+
+            group!(basics $with);
+            $(group!($group $with);)+
+        }
+    )+};
+}
+
+transports! {
+    on_self [] = Subject::named("self") => messages boards one_sided;
+    on_shm [] = Subject::named("shm") => messages peers neighbours lending boards;
+    on_cma [] = Subject::named("cma") => neighbours one_sided;
+    on_tcp_ipv4 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet") => messages peers listeners;
+    on_tcp_ipv6 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet6") => messages peers listeners;
+}

@@ -1,0 +1,139 @@
+//! Order and content.
+
+use uct::Sent;
+
+use crate::harness::{Net, Note, Subject};
+
+/// More than any link holds at once.
+const LONG: usize = (24 << 20) + 5;
+
+pub fn short_messages_arrive_in_order(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let notes: Vec<Note> = (0..20_000)
+        .map(|seed| Note::new(seed, seed % 131))
+        .collect();
+    for note in &notes {
+        net.until(|net| net.offer(near, note) != Sent::Busy);
+    }
+    net.expect(far, &notes);
+}
+
+pub fn every_size_arrives_intact(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let max_whole = net.nodes[0].attr().max_whole;
+    let edges = (8..=21).map(|bits| 1 << bits).chain([max_whole]);
+    let sizes = (0..200).chain(edges.flat_map(|edge| [edge - 17, edge - 1, edge, edge + 1]));
+    for (seed, len) in sizes.enumerate() {
+        for header in [0, 1, 40, max_whole] {
+            let (note, header) = (Note::new(seed, len), header.min(len));
+            let rest = net.begin(near, &note, header);
+            assert!(len > max_whole || rest.is_empty(), "{len} bytes were cut");
+            net.finish(near, rest);
+            net.until(|net| net.log(far).has(1));
+            let least = if len > max_whole { header } else { len };
+            assert!(net.log(far).first_parts[0] >= least, "{header} of {len}");
+            net.expect(far, &[note]);
+        }
+    }
+}
+
+pub fn long_payloads_land_in_place(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let sizes = [70_001, 8, 1 << 20, 20_000, 30_000, 0, 3_000_001, 1];
+    let notes: Vec<Note> = sizes.into_iter().map(|len| Note::new(len, len)).collect();
+    for landing in [1021, 65_536, 4 << 20] {
+        net.nodes[far.node].recorder.landing = vec![0; landing];
+        net.exchange(near, far, &notes);
+    }
+}
+
+pub fn whole_messages_pass_a_cut_one(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    net.nodes[far.node].recorder.landing = vec![0; 100_000];
+    let long = Note::new(0, LONG);
+    let mut notes = vec![long.clone()];
+    let mut rest = net.begin(near, &long, 16);
+    net.until(|net| {
+        let short = Note::new(notes.len(), 24);
+        if net.offer(near, &short) != Sent::Busy {
+            notes.push(short);
+        }
+        // Slices of changing length, as a sender with a list of buffers offers them.
+        let len = rest.len().min(50_000 + rest.len() % 700_001);
+        let mut slice = &rest[..len];
+        net.offer_body(near, &mut slice);
+        rest = &rest[len - slice.len()..];
+        rest.is_empty()
+    });
+    assert!(notes.len() > 1, "no message got past the long one");
+    net.expect(far, &notes);
+}
+
+pub fn a_cut_message_can_be_settled(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let (long, next) = (Note::new(1, LONG), Note::new(2, 8));
+    // The sender's buffer is gone once it has settled.
+    let sent = {
+        let lent = long.clone();
+        let mut rest = net.begin(near, &lent, 16);
+        for _ in 0..12 {
+            if !rest.is_empty() {
+                net.offer_body(near, &mut rest);
+            }
+            net.nodes[near.node].progress();
+        }
+        let settled = net.iface(near).settle(near.link, rest);
+        assert!(settled <= rest.len());
+        LONG - rest.len() + settled
+    };
+    net.send(near, &next);
+    net.until(|net| net.log(far).notes.len() == 2);
+    let notes = &net.log(far).notes;
+    assert_eq!(notes[0].bytes.len(), sent);
+    assert!(notes[0].bytes == long.bytes[..sent]);
+    assert_eq!(notes[1], next);
+    net.log(far).forget();
+    net.exchange(near, far, &[Note::new(3, 300_000)]);
+}
+
+pub fn both_ends_send_at_once(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let (out, back) = (Note::new(1, LONG), Note::new(2, LONG));
+    let mut rests = [
+        (near, net.begin(near, &out, 8)),
+        (far, net.begin(far, &back, 8)),
+    ];
+    net.until(|net| {
+        for (end, rest) in rests.iter_mut().filter(|(_, rest)| !rest.is_empty()) {
+            net.offer_body(*end, rest);
+        }
+        rests.iter().all(|(_, rest)| rest.is_empty())
+    });
+    net.expect(far, &[out]);
+    net.expect(near, &[back]);
+}
+
+pub fn links_keep_their_own_order(subject: &Subject) {
+    let (mut net, ..) = Net::pair(subject);
+    let links: Vec<_> = (0..20).map(|_| net.link()).collect();
+    let note =
+        |link: usize, turn: usize| Note::new(link * 100 + turn, (link + turn).pow(5) % 40_000);
+    for turn in 0..30 {
+        for (index, &(near, _)) in links.iter().enumerate() {
+            net.send(near, &note(index, turn));
+        }
+    }
+    for (index, &(_, far)) in links.iter().enumerate() {
+        net.expect(
+            far,
+            &(0..30).map(|turn| note(index, turn)).collect::<Vec<_>>(),
+        );
+    }
+}
+
+pub fn an_overlong_header_is_refused(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let header = vec![0; net.nodes[0].attr().max_whole + 1];
+    assert!(net.iface(near).send(near.link, 0, 0, &header, &[]).is_err());
+    net.exchange(near, far, &[Note::new(1, 8)]);
+}
