@@ -164,6 +164,10 @@ pub trait Iface: Send {
         0
     }
 
+    /// Sends queued messages now, as far as there is room. [`Sink::drained`] still waits for the
+    /// next progress.
+    fn push(&mut self) {}
+
     /// The link's shared words. An interface with [`Caps::SHARED_MEMORY`](crate::Caps) has them
     /// as soon as the link exists.
     fn board(&self, _link: Link) -> Option<Board> {

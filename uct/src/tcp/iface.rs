@@ -501,6 +501,17 @@ impl Iface for TcpIface {
         settled.map_or(0, |(_, len)| len)
     }
 
+    fn push(&mut self) {
+        self.round += 1;
+        for &link in self.hot.iter().chain(&self.unflushed) {
+            if let Some(State::Open(connection)) = self.links.get_mut(link)
+                && !connection.outbound.blocked
+            {
+                connection.flush(&mut self.shared.spares);
+            }
+        }
+    }
+
     fn listen(&mut self, address: SocketAddr, token: u64) -> Result<(Key, SocketAddr)> {
         let (watcher, config) = (&mut self.shared.watcher, &self.domain.config);
         self.lobby

@@ -32,6 +32,20 @@ pub fn queued_sends_are_drained(subject: &Subject) {
     }
 }
 
+pub fn push_sends_without_progress(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let burst = [1, 2, 3].map(|seed| Note::new(seed, 8));
+    for note in &burst {
+        assert_ne!(net.offer(near, note), Sent::Busy);
+    }
+    net.iface(near).push();
+    until(|| {
+        net.nodes[far.node].progress();
+        net.log(far).has(burst.len())
+    });
+    net.expect(far, &burst);
+}
+
 pub fn pausing_loses_nothing(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     net.nodes[far.node].recorder.flow = Flow::Pause;

@@ -27,7 +27,7 @@ macro_rules! group {
             long_payloads_land_in_place whole_messages_pass_a_cut_one a_cut_message_can_be_settled
             both_ends_send_at_once links_keep_their_own_order an_overlong_header_is_refused);
         checks!($with flow: a_full_link_is_busy_and_loses_nothing queued_sends_are_drained
-            pausing_loses_nothing steady_state_allocates_nothing);
+            push_sends_without_progress pausing_loses_nothing steady_state_allocates_nothing);
         checks!($with lifetime: close_delivers_what_was_taken close_survives_unread_messages
             a_closed_link_is_silent_and_refuses_sends a_wrong_secret_is_turned_away);
         checks!($with waking: a_message_wakes_an_armed_worker room_wakes_a_busy_sender
