@@ -1,0 +1,289 @@
+//! Ferrux beside UCX: the same command lines, on the same CPUs, by turns.
+
+mod contender;
+mod rows;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser};
+use ferrux_tools::{print_json, say};
+use serde_json::{Value, json};
+use ucs::config::Size;
+use uct::MemoryType;
+
+use self::contender::{Contender, Setting};
+use self::rows::{Preset, Row};
+use crate::args::TestArgs;
+use crate::case::{Memory, Test};
+use crate::meter::Summary;
+use crate::values::{self, List};
+use crate::{peer, report};
+
+#[derive(Debug, Args)]
+#[command(args_override_self = true)]
+pub struct Options {
+    /// A table with goals: tag, cuda or all. -t, -s and -x then pick some of its rows
+    /// [default, without those: tag]
+    #[arg(long, value_parser = values::choice::<Preset>, conflicts_with = "memory")]
+    preset: Option<Preset>,
+    /// The tests [default: tag_lat,tag_bw]
+    #[arg(short = 't', value_name = "LIST", value_parser = values::tests)]
+    tests: Option<List<Test>>,
+    /// The sizes: 8,4k or 8..1M, which doubles [default: 8]
+    #[arg(short = 's', value_name = "LIST", value_parser = values::sizes)]
+    sizes: Option<List<usize>>,
+    /// The transports: shm, tcp or both [default: shm]
+    #[arg(short = 'x', value_name = "LIST", value_parser = transports)]
+    transports: Option<List<&'static str>>,
+    /// Memory for sending[,receiving]: host, cuda or cuda-managed
+    #[arg(short = 'm', value_name = "TYPE", value_parser = values::memories)]
+    memory: Option<[Memory; 2]>,
+    /// How many times each side runs
+    #[arg(long, value_name = "COUNT", default_value = "5", value_parser = values::positive)]
+    rounds: usize,
+    /// About how long a run of the slower side takes
+    #[arg(long, default_value = "0.25", value_parser = values::duration)]
+    time: Duration,
+    /// The iterations of each run, in place of --time
+    #[arg(short = 'n', value_name = "COUNT", value_parser = values::positive)]
+    iterations: Option<usize>,
+    /// Threads on each side
+    #[arg(short = 'T', value_name = "COUNT", default_value = "1", value_parser = values::positive)]
+    threads: usize,
+    /// The client's CPUs, then as many for the server [default: the last that are allowed]
+    #[arg(short = 'c', value_name = "LIST", value_parser = values::cpus)]
+    cpus: Option<List<usize>>,
+    /// UCX's program [default: from PATH]
+    #[arg(long, value_name = "FILE")]
+    ucx_perftest: Option<PathBuf>,
+    /// For Ferrux's side, run that same program on this libucp.so.0 [default: beside ferrux-perf]
+    #[arg(long, value_name = "LIBRARY")]
+    preload: Option<Option<PathBuf>>,
+    /// Give up on a run after this long
+    #[arg(long, value_name = "TIME", default_value = "60", value_parser = values::duration)]
+    timeout: Duration,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+    /// More flags for both sides, such as `-- -U -O 64`
+    #[arg(last = true)]
+    flags: Vec<String>,
+}
+
+fn transports(text: &str) -> Result<List<&'static str>, &'static str> {
+    let known = |name: &str| match name.trim().to_lowercase().as_str() {
+        "shm" | "sm" => Ok("shm"),
+        "tcp" => Ok("tcp"),
+        _ => Err("expected shm, tcp or shm,tcp"),
+    };
+    text.split(',').map(known).collect()
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let (rows, contenders) = (options.rows()?, options.contenders()?);
+    let allowed = peer::allowed_cpus()?;
+    let last = &allowed[allowed
+        .len()
+        .saturating_sub(options.threads.saturating_mul(2))..];
+    let setting = Setting {
+        cpus: options.cpus.as_deref().unwrap_or(last),
+        threads: options.threads,
+        flags: &options.flags,
+        timeout: options.timeout,
+    };
+    if !options.json {
+        let (rounds, cpus) = (options.rounds, peer::cpu_list(setting.cpus));
+        say!(
+            "Microseconds a message: the median of {rounds} runs and their range, on CPUs {cpus}."
+        )?;
+        say!("The ratio is UCX's time over Ferrux's.")?;
+        say!(
+            "{:16} {:12} {:>5} {:>11} {:>6} {:>11} {:>6} {:>7}  goal",
+            "path",
+            "test",
+            "size",
+            "UCX",
+            "range",
+            "Ferrux",
+            "range",
+            "ratio"
+        )?;
+    }
+
+    let (mut results, mut failures) = (Vec::new(), 0);
+    for row in &rows {
+        let label = label(row);
+        let mut result = json!(row);
+        match measure(row, &contenders, &setting, options) {
+            Ok((iterations, [ucx, ferrux])) => {
+                let ratio = ucx.median / ferrux.median;
+                result["iterations"] = iterations.into();
+                (result["ucx_us"], result["ferrux_us"]) = (json!(ucx), json!(ferrux));
+                result["ratio"] = ratio.into();
+                if !options.json {
+                    let verdict = |goal| {
+                        format!(
+                            "  {goal:.2} {}",
+                            if ratio >= goal { "met" } else { "MISSED" }
+                        )
+                    };
+                    let goal = row.goal.map(verdict).unwrap_or_default();
+                    say!("{label} {} {} {ratio:>7.2}{goal}", cell(ucx), cell(ferrux))?;
+                }
+            }
+            Err(error) => {
+                failures += 1;
+                result["error"] = format!("{error:#}").into();
+                eprintln!("{label} {error:#}");
+            }
+        }
+        results.push(result);
+    }
+    if options.json {
+        print_json(json!({
+            "comparison": Value::from(results),
+            "rounds": options.rounds,
+            "threads": options.threads,
+            "cpus": setting.cpus,
+            "flags": options.flags,
+            "preloaded": options.preload.is_some(),
+        }))?;
+    }
+    ensure!(failures == 0, "{failures} of {} rows failed", rows.len());
+    Ok(())
+}
+
+/// Returns the iterations that both sides ran, and their times.
+fn measure(
+    row: &Row,
+    contenders: &[Contender; 2],
+    setting: &Setting<'_>,
+    options: &Options,
+) -> Result<(u64, [Summary; 2])> {
+    let bar = report::progress_bar()?.with_message(label(row));
+    bar.set_length((options.rounds as u64).saturating_mul(2));
+    let time = |side: usize, iterations| {
+        let time = contenders[side].time(row, iterations, setting);
+        time.context(["UCX", "Ferrux"][side])
+    };
+    let iterations = match options.iterations {
+        Some(count) => count as u64,
+        None => {
+            let trial = ((32 << 20) / row.size.max(1)).clamp(4, 1000) as u64;
+            let messages = if row.test.is_ping_pong() { 2 } else { 1 } * setting.threads;
+            let slower = time(0, trial)?.max(time(1, trial)?) * messages as f64;
+            ((options.time.as_secs_f64() * 1e6 / slower) as u64).max(4)
+        }
+    };
+    let mut samples = [Vec::new(), Vec::new()];
+    for round in 0..options.rounds {
+        // Taking turns to go first evens out what one run leaves behind for the next.
+        for side in [round % 2, 1 - round % 2] {
+            samples[side].push(time(side, iterations)?);
+            bar.inc(1);
+        }
+    }
+    Ok((iterations, samples.map(Summary::of)))
+}
+
+fn label(row: &Row) -> String {
+    let path = match row.memory.map(|memory| memory.0) {
+        [MemoryType::Host, MemoryType::Host] => row.transport.clone(),
+        [send, recv] if send == recv => format!("{} {send}", row.transport),
+        [send, recv] => format!("{} {send},{recv}", row.transport),
+    };
+    format!("{path:16} {:12} {:>5}", row.test.name(), Size(row.size))
+}
+
+fn cell(times: Summary) -> String {
+    let range = (times.max - times.min) / times.median * 100.0;
+    format!("{:>11.4} {range:>5.0}%", times.median)
+}
+
+impl Options {
+    fn rows(&self) -> Result<Vec<Row>> {
+        let chosen = self.tests.is_some() || self.sizes.is_some() || self.transports.is_some();
+        let default = (!chosen && self.memory.is_none()).then_some(Preset::Tag);
+        let mut rows = Vec::new();
+        if let Some(preset) = self.preset.or(default) {
+            fn picks<T: PartialEq>(list: &Option<List<T>>, item: T) -> bool {
+                list.as_ref().is_none_or(|list| list.contains(&item))
+            }
+            rows.extend(preset.rows().into_iter().filter(|row| {
+                picks(&self.tests, row.test)
+                    && picks(&self.sizes, row.size)
+                    && picks(&self.transports, &row.transport)
+            }));
+            ensure!(
+                !rows.is_empty(),
+                "the preset has no such row; leave --preset out"
+            );
+        } else {
+            for &transport in self.transports.as_deref().unwrap_or(&["shm"]) {
+                for &test in self
+                    .tests
+                    .as_deref()
+                    .unwrap_or(&[Test::TagLat, Test::TagBw])
+                {
+                    rows.extend(
+                        self.sizes
+                            .as_deref()
+                            .unwrap_or(&[8])
+                            .iter()
+                            .map(|&size| Row {
+                                transport: transport.into(),
+                                memory: self.memory.unwrap_or([Memory(MemoryType::Host); 2]),
+                                test,
+                                size,
+                                goal: None,
+                            }),
+                    );
+                }
+            }
+        }
+        for row in &rows {
+            let name = row.test.name();
+            ensure!(
+                rows::is_shared(row.test),
+                "compare takes the UCP tests of ucx_perftest, and {name} is not one"
+            );
+            let own = format!("compare -t {name} -s {} -T {}", row.size, self.threads);
+            let words = own.split(' ').chain(self.flags.iter().map(String::as_str));
+            TestArgs::try_parse_from(words)?.cases(true)?;
+        }
+        Ok(rows)
+    }
+
+    fn contenders(&self) -> Result<[Contender; 2]> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let mut on_path = std::env::split_paths(&path).map(|folder| folder.join("ucx_perftest"));
+        let ucx = self
+            .ucx_perftest
+            .clone()
+            .or_else(|| on_path.find(|file| file.is_file()));
+        let ucx =
+            ucx.context("ucx_perftest is not in PATH; install UCX, or give --ucx-perftest")?;
+        let ucx = existing(ucx, "give --ucx-perftest the program's file")?;
+        let ferrux = match &self.preload {
+            None => Contender::Ferrux,
+            Some(library) => {
+                let beside = std::env::current_exe()?.with_file_name("libucp.so.0");
+                let library = library.clone().unwrap_or(beside);
+                let library = existing(library, "give --preload Ferrux's libucp.so.0")?;
+                Contender::Preloaded(ucx.clone(), library)
+            }
+        };
+        Ok([Contender::Ucx(ucx), ferrux])
+    }
+}
+
+fn existing(file: PathBuf, remedy: &str) -> Result<PathBuf> {
+    ensure!(
+        file.is_file(),
+        "there is no file {}; {remedy}",
+        file.display()
+    );
+    Ok(std::path::absolute(file)?)
+}
