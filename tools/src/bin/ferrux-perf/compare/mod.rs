@@ -58,7 +58,7 @@ pub struct Options {
     /// UCX's program [default: from PATH]
     #[arg(long, value_name = "FILE")]
     ucx_perftest: Option<PathBuf>,
-    /// For Ferrux's side, run that same program on this libucp.so.0 [default: beside ferrux-perf]
+    /// For Ferrux's side, run that same program on this libucp.so.0 [default: this build's]
     #[arg(long, value_name = "LIBRARY")]
     preload: Option<Option<PathBuf>>,
     /// Give up on a run after this long
@@ -269,8 +269,16 @@ impl Options {
         let ferrux = match &self.preload {
             None => Contender::Ferrux,
             Some(library) => {
-                let beside = std::env::current_exe()?.with_file_name("libucp.so.0");
-                let library = library.clone().unwrap_or(beside);
+                // Where cargo leaves the library, and where an installation has it.
+                let program = std::env::current_exe()?;
+                let [built, installed] =
+                    ["libucp.so", "../lib/libucp.so.0"].map(|name| program.with_file_name(name));
+                let own = if installed.is_file() {
+                    installed
+                } else {
+                    built
+                };
+                let library = library.clone().unwrap_or(own);
                 let library = existing(library, "give --preload Ferrux's libucp.so.0")?;
                 Contender::Preloaded(ucx.clone(), library)
             }

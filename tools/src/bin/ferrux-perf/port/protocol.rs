@@ -402,9 +402,8 @@ impl ProtocolPort {
         }
         if self.case.copy_active {
             // SAFETY: an eager payload is valid for as long as the header.
-            self.buffers
-                .recv
-                .write(slot, 0, unsafe { bytes(message.payload) })?;
+            let payload = unsafe { bytes(message.payload) };
+            self.buffers.recv.write(slot, 0, payload)?;
         }
         if let Some(held) = message.held {
             engine!(self.release(held, Ok(())));
