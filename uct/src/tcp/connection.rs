@@ -46,6 +46,8 @@ pub struct Connection {
     /// The reads and writes at the last look, and the writes that the peer is known to have.
     seen: (u32, u32),
     confirmed: u32,
+    /// Whether the kernel has been told to probe the peer more often.
+    probing: bool,
 }
 
 impl Connection {
@@ -64,6 +66,7 @@ impl Connection {
             seen: (0, 0),
             // The handshake was written too.
             confirmed: u32::MAX,
+            probing: false,
         }
     }
 
@@ -153,12 +156,28 @@ impl Connection {
         }
         if tcp_info::unacknowledged(self.socket.as_fd()) == 0 {
             self.confirmed = self.outbound.writes;
+            self.stop_probing();
             return false;
+        }
+        if !self.probing
+            && !self
+                .socket
+                .peer_address()
+                .is_some_and(|peer| peer.ip().is_loopback())
+        {
+            self.probing = true;
+            tcp_info::limit_backoff(self.socket.as_fd(), limit / 4);
         }
         if tcp_info::silence(self.socket.as_fd()) >= limit {
             self.fail(Status::PeerTimeout);
         }
         true
+    }
+
+    pub fn stop_probing(&mut self) {
+        if std::mem::take(&mut self.probing) {
+            tcp_info::limit_backoff(self.socket.as_fd(), Duration::MAX);
+        }
     }
 }
 

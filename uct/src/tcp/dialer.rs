@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use ucs::{Result, Status};
 
 use super::config::TcpConfig;
 use super::socket::Socket;
+use super::tcp_info;
 use super::watcher::{Owner, Watcher};
 use super::wire::{Greeting, Secret, WELCOME};
 use crate::{Interest, Link};
@@ -38,6 +40,7 @@ pub struct Dialer {
     decided: bool,
     retries: usize,
     last_start: Instant,
+    last_look: Instant,
     /// What to report if no route is left.
     failure: Status,
 }
@@ -78,6 +81,7 @@ impl Dialer {
             decided: target.identity.is_none(),
             retries: config.max_conn_retries.get(),
             last_start: now,
+            last_look: now,
             failure: Status::Unreachable,
         };
         dialer.try_next(now, watcher, config)?;
@@ -121,10 +125,11 @@ impl Dialer {
         watcher: &mut Watcher,
         config: &TcpConfig,
     ) -> Result<Option<Socket>, Status> {
+        self.last_look = now;
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {
             let step = attempt.step(&self.target, self.decided).and_then(|step| {
-                if !attempt.connected && now >= attempt.started + config.timeout() {
+                if attempt.silence(now) >= config.timeout() {
                     return Err(Status::PeerTimeout);
                 }
                 let watched =
@@ -195,8 +200,13 @@ impl Dialer {
         if self.attempts.is_empty() {
             return Some(self.last_start);
         }
-        let unconnected = self.attempts.iter().filter(|attempt| !attempt.connected);
-        let time_outs = unconnected.map(|attempt| attempt.started + config.timeout());
+        let time_outs = self.attempts.iter().map(|attempt| {
+            if attempt.connected {
+                self.last_look + config.timeout() / 10
+            } else {
+                attempt.started + config.timeout()
+            }
+        });
         time_outs
             .chain(self.next_start().filter(|_| !self.untried.is_empty()))
             .min()
@@ -217,6 +227,15 @@ impl Dialer {
 }
 
 impl Attempt {
+    /// For how long the peer's host has not answered. Its worker may take as long as it likes.
+    fn silence(&self, now: Instant) -> Duration {
+        if self.connected {
+            tcp_info::silence(self.socket.as_fd())
+        } else {
+            now.saturating_duration_since(self.started)
+        }
+    }
+
     fn interest(&self) -> Interest {
         if self.connected {
             Interest::Read

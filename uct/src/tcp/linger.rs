@@ -44,7 +44,8 @@ impl Linger {
         }
     }
 
-    pub fn add(&mut self, connection: Connection, shared: &mut Shared) {
+    pub fn add(&mut self, mut connection: Connection, shared: &mut Shared) {
+        connection.stop_probing();
         shared.watcher.forget(&connection.socket);
         let mut closing = Closing {
             socket: connection.socket,

@@ -6,6 +6,7 @@
 mod address;
 mod config;
 mod connection;
+mod cost;
 mod devices;
 mod dialer;
 mod iface;

@@ -9,7 +9,6 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFla
 use ucs::{Error, Result, Status};
 
 use super::config::TcpConfig;
-use super::tcp_info;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
@@ -31,13 +30,18 @@ impl Socket {
         };
         net::socket_with(family, net::SocketType::STREAM, FLAGS, None)
             .map(Self)
-            .and_then(|socket| socket.configure(config).map(|()| socket))
+            .and_then(|socket| socket.configure(address, config).map(|()| socket))
             .map_err(|cause| Error::os("open a TCP socket", cause))
     }
 
-    fn configure(&self, config: &TcpConfig) -> Result<(), Errno> {
+    fn configure(&self, address: SocketAddr, config: &TcpConfig) -> Result<(), Errno> {
         let bytes = |size: ucs::config::Size| size.bytes().min(i32::MAX as usize);
         sockopt::set_tcp_nodelay(self, config.nodelay)?;
+        if address.ip().is_loopback() {
+            // Loopback is never congested, and pacing, as BBR does it, costs a fifth of its
+            // bandwidth. Reno is built into every kernel; a refusal only costs that speed.
+            let _ = sockopt::set_tcp_congestion(self, "reno");
+        }
         if let Some(size) = config.sndbuf.value() {
             sockopt::set_socket_send_buffer_size(self, bytes(size))?;
         }
@@ -50,7 +54,6 @@ impl Socket {
             sockopt::set_tcp_keepcnt(self, probes.count)?;
             sockopt::set_socket_keepalive(self, true)?;
         }
-        tcp_info::limit_backoff(self.as_fd(), config.timeout() / 5);
         Ok(())
     }
 

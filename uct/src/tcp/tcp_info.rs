@@ -40,6 +40,9 @@ pub fn silence(socket: BorrowedFd<'_>) -> Duration {
 }
 
 /// Bounds the pause between two probes of a full window. Older kernels keep their two minutes.
+///
+/// Once its process has gone, the kernel drops a socket's bytes when the pause reaches this bound.
+/// So it is lowered only while a link is stalled and somebody is there to hear of a dead host.
 pub fn limit_backoff(socket: BorrowedFd<'_>, limit: Duration) {
     let millis = limit.as_millis().clamp(1000, 120_000) as libc::c_int;
     let (fd, value) = (socket.as_raw_fd(), (&raw const millis).cast());

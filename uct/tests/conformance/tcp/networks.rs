@@ -7,12 +7,13 @@ use std::fs::File;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use ucs::Status;
 
 use super::{impatient, tcp};
-use crate::harness::{End, Net, Node, Note, Subject, in_own_process, until};
+use crate::harness::{End, Net, Node, Note, Subject, during, in_own_process, until};
 
 const ISOLATED: &[&str] = &["unshare", "--map-root-user", "--net"];
 
@@ -132,15 +133,19 @@ fn a_silent_host_times_out_whatever_the_link_was_doing() {
         a.wire(&b, "wire", ["10.1.0.1/24", "10.1.0.2/24"]);
         let (mut net, idle, _) = link(&a, &b, &impatient());
         let [(sending, _), (full, _)] = [net.link(), net.link()];
+        // Greeted by the peer, which has yet to get the secret.
+        net.nodes.insert(1, a.node(impatient()));
+        let greeted = net.connect(1, &net.nodes[2].address());
+        during(Duration::from_millis(50), || _ = net.nodes[2].progress());
         net.fill(full, 10_000);
         b.ip("address flush dev wire");
 
         a.enter();
         net.offer(sending, &Note::new(1, 8));
-        let connecting = net.connect(0, &net.nodes[1].address());
-        for end in [idle, sending, full, connecting] {
+        let connecting = net.connect(0, &net.nodes[2].address());
+        for end in [idle, sending, full, connecting, greeted] {
             while net.log(end).closed.is_none() {
-                net.nodes[0].sleep();
+                net.nodes[end.node].sleep();
             }
             assert_eq!(net.closed(end), Status::PeerTimeout, "{end:?}");
         }

@@ -87,3 +87,29 @@ fn either_end_may_be_late_for_the_handshake() {
         net.exchange(near, far, &[Note::new(1, 8)]);
     }
 }
+
+#[test]
+fn done_sends_wait_in_the_kernel_for_a_busy_receiver() {
+    let mut child = Child::spawn(|parent| {
+        let (mut net, end) = join_parent(&impatient(), parent);
+        net.send(end, &Note::new(0, 0));
+        parent.receive();
+        let done = (0..).take_while(|&seed| {
+            net.iface(end).push();
+            net.offer(end, &Note::new(seed, 10_000)) == Sent::Done
+        });
+        parent.send(&done.count().to_ne_bytes());
+        // The process ends with no clean-up.
+        std::mem::forget(net);
+    });
+    let mut net = Net::of(&impatient(), 1);
+    let end = admit(&mut net, &mut child);
+    net.expect(end, &[Note::new(0, 0)]);
+    child.channel.send(&[]);
+    let done = usize::from_ne_bytes(child.channel.receive().try_into().unwrap());
+    child.join();
+    std::thread::sleep(LONG_WAIT);
+    net.closed(end);
+    let notes: Vec<Note> = (0..done).map(|seed| Note::new(seed, 10_000)).collect();
+    net.expect(end, &notes);
+}
