@@ -144,9 +144,12 @@ impl Gpu {
         // SAFETY: the call only writes its result.
         let current = unsafe { (self.driver.context_device)(&mut id) }.check();
         let rank = |&ordinal: &usize| {
-            let (slot, mut active) = (&slots[ordinal], 0);
-            // SAFETY: as above.
-            let _ = unsafe { (self.driver.primary_state)(slot.id, &mut 0, &mut active) };
+            let slot = &slots[ordinal];
+            let mut active = slot.device.get().is_some().into();
+            if active == 0 {
+                // SAFETY: as above.
+                let _ = unsafe { (self.driver.primary_state)(slot.id, &mut 0, &mut active) };
+            }
             (active == 0, near != Some(&slot.uuid))
         };
         let threads = current.map_or(None, |()| slots.iter().position(|slot| slot.id == id));
