@@ -15,6 +15,7 @@ mod tcp;
 mod waking;
 
 use harness::Subject;
+use uct::MemoryType;
 
 /// The checks of each group. [`basics::groups_for`] says which groups a transport must name.
 macro_rules! group {
@@ -96,4 +97,15 @@ transports! {
     on_cma [] = Subject::named("cma") => neighbours one_sided;
     on_tcp_ipv4 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet") => messages peers listeners;
     on_tcp_ipv6 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet6") => messages peers listeners;
+    on_cuda_copy [] = cuda("cuda_copy", MemoryType::Host) => one_sided;
+    on_cuda_ipc [] = cuda("cuda_ipc", MemoryType::Cuda) => neighbours one_sided;
+    on_cuda_ipc_managed [] = cuda("cuda_ipc", MemoryType::CudaManaged) => neighbours one_sided;
+}
+
+fn cuda(name: &'static str, local_memory: MemoryType) -> Subject {
+    Subject {
+        local_memory,
+        remote_memory: MemoryType::Cuda,
+        ..Subject::named(name).with(gpu_tests::LIBRARY_SETTING, gpu_tests::library())
+    }
 }
