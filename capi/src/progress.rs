@@ -1,0 +1,194 @@
+//! Turns the engine's events into callbacks, and sleeps until there may be more.
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use ucp::raw::Event;
+use ucs::Error;
+
+use crate::abi::*;
+use crate::code::{Code, Reply, Result};
+use crate::edge::{Out, guard_or, status};
+use crate::request::Request;
+use crate::worker::Worker;
+use crate::{active, endpoint, listener, sgl};
+
+/// Idle polls after which a blocking call lets other threads have the core.
+const POLLS_BEFORE_YIELD: u32 = 1024;
+
+impl Worker {
+    #[inline]
+    fn progress(&self) -> usize {
+        let _lock = self.lock();
+        // Events that wait may hold lent messages too, so they go before the engine is polled.
+        let earlier = self.dispatch_all();
+        if self.lending.get() {
+            return earlier;
+        }
+        let polled = self.engine().progress();
+        if polled != 0 {
+            self.dispatch_all();
+        }
+        earlier + polled
+    }
+
+    #[inline(always)]
+    fn dispatch_all(&self) -> usize {
+        let mut count = 0;
+        while let Some(event) = self.next_event() {
+            self.dispatch(event);
+            count += 1;
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn next_event(&self) -> Option<Event> {
+        let earlier = self.backlog.borrow_mut().pop_front();
+        earlier.or_else(|| self.engine().next_event())
+    }
+
+    #[inline(always)]
+    fn dispatch(&self, event: Event) {
+        match event {
+            Event::Completed(cookie, outcome) if sgl::is_part(cookie) => {
+                sgl::part_completed(self, cookie, outcome);
+            }
+            // SAFETY: every other cookie is a pending request, and it completes once.
+            Event::Completed(cookie, outcome) => unsafe { Request::complete(cookie, outcome) },
+            Event::Active(message) => active::arrived(self, &message),
+            Event::Failed {
+                endpoint, cause, ..
+            } => endpoint::failed(self, endpoint, cause),
+            Event::Connection(cookie, request) => listener::reached(self, cookie, request),
+        }
+    }
+
+    /// Completes one request if the engine is done with it. No other callback runs, as the
+    /// program expects those only from `ucp_worker_progress`.
+    pub fn settle(&self, cookie: u64) {
+        let mut backlog = self.backlog.borrow_mut();
+        backlog.extend(std::iter::from_fn(|| self.engine().next_event()));
+        let wanted =
+            |event: &Event| matches!(event, Event::Completed(found, _) if *found == cookie);
+        let position = backlog.iter().rposition(wanted);
+        let event = position.and_then(|position| backlog.remove(position));
+        drop(backlog);
+        if let Some(event) = event {
+            self.dispatch(event);
+        }
+    }
+
+    /// Whether this thread may wait for an operation. Inside a handler of a lent message it would
+    /// wait forever.
+    pub fn can_block(&self) -> bool {
+        let _lock = self.lock();
+        !self.lending.get()
+    }
+
+    /// Makes progress until `request` has completed.
+    pub fn wait_for(&self, request: &Request) -> Code {
+        let mut idle = 0;
+        while request.status() == Code::IN_PROGRESS {
+            idle = if self.progress() == 0 { idle + 1 } else { 0 };
+            if idle == POLLS_BEFORE_YIELD {
+                std::thread::yield_now();
+                idle = 0;
+            }
+        }
+        request.status()
+    }
+
+    /// The blocking form of an operation that uses no external request.
+    #[inline]
+    pub fn block_on(&self, start: impl FnOnce() -> Result<Reply>) -> Result {
+        if !self.can_block() {
+            ucs::error!("an active-message handler made a blocking call; use the _nbx form");
+            return Err(Code(UCS_ERR_NO_PROGRESS));
+        }
+        match start()?.pointer() {
+            Err(code) => code.result(),
+            Ok(pointer) => {
+                // SAFETY: the operation has just returned this request, and only we know of it.
+                let request = unsafe { Request::of(pointer) };
+                let code = self.wait_for(request);
+                request.release();
+                code.result()
+            }
+        }
+    }
+
+    /// The same for an operation that needs nothing of the caller's once it is posted, and so
+    /// can go on by itself where blocking is impossible.
+    #[inline]
+    pub fn block_if_possible(&self, start: impl FnOnce() -> Result<Reply>) -> Result {
+        if self.can_block() {
+            self.block_on(start)
+        } else {
+            detach(start()?).result()
+        }
+    }
+
+    fn arm(&self) -> bool {
+        let _lock = self.lock();
+        !self.lending.get() && self.backlog.borrow().is_empty() && self.engine().arm()
+    }
+}
+
+/// Lets an operation that has just been started, with no external request, go on unwatched.
+#[inline]
+pub fn detach(reply: Reply) -> Code {
+    reply.pointer().map_or_else(
+        |code| code,
+        |pointer| {
+            // SAFETY: the operation has just returned this request, and only we know of it.
+            unsafe { Request::of(pointer) }.release();
+            Code::IN_PROGRESS
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: &Worker) -> u32 {
+    guard_or(0, || worker.progress().min(u32::MAX as usize) as u32)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_get_efd(worker: &Worker, fd: Out<c_int>) -> Code {
+    if worker.program_epoll.is_some() {
+        return Code(UCS_ERR_UNSUPPORTED);
+    }
+    fd.write(worker.fd);
+    Code::OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_arm(worker: &Worker) -> Code {
+    status(|| worker.arm().then_some(()).ok_or(Code(UCS_ERR_BUSY)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_wait(worker: &Worker) -> Code {
+    status(|| {
+        if worker.arm() {
+            // SAFETY: the engine keeps its descriptor open.
+            let fd = unsafe { BorrowedFd::borrow_raw(worker.fd) };
+            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], None))
+                .map_err(|cause| Error::os("wait for the worker", cause))?;
+        }
+        Ok(())
+    })
+}
+
+/// The call may return before the memory changes, so its callers loop.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_wait_mem(_worker: Opaque, _address: Opaque) {
+    std::hint::spin_loop();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_signal(worker: &Worker) -> Code {
+    worker.waker.wake();
+    Code::OK
+}

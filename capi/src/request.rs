@@ -1,0 +1,354 @@
+//! Requests: what the program holds while an operation runs, and how they end.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::mem::transmute;
+use std::ptr;
+use std::sync::atomic::{AtomicI8, Ordering};
+
+use ucp::raw::{EndpointId, Iov, MemoryType, Operation, Outcome, RequestId};
+
+use crate::abi::*;
+use crate::atomic::store_word;
+use crate::code::{Code, Result};
+use crate::edge::{Fields, Out, answer, field, guard, status};
+use crate::memory::memory_number;
+use crate::pool::Header;
+use crate::worker::Worker;
+
+/// The sort of an operation, which decides its callback's type and where its results go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// A send, put or get.
+    Outbound(Operation, EndpointId),
+    /// A flush, a close, or an atomic operation without a result.
+    Control,
+    /// An atomic operation whose old value goes to the task's range.
+    Fetch,
+    TagReceive,
+    ActiveReceive,
+    /// With the place for the length, should it complete at once.
+    StreamReceive(*mut usize),
+}
+
+/// What an operation is about.
+#[derive(Clone, Copy)]
+pub struct Task {
+    pub kind: Kind,
+    /// The buffer, or an empty range if it is not contiguous.
+    pub range: Iov,
+    /// Whether the header's `packing` is in use.
+    pub generic: bool,
+}
+
+impl Task {
+    #[inline(always)]
+    pub fn bare(kind: Kind) -> Self {
+        let range = Iov { address: 0, len: 0 };
+        Self {
+            kind,
+            range,
+            generic: false,
+        }
+    }
+
+    /// Does what is left once the engine is done.
+    ///
+    /// # Safety
+    /// The task must be the one that ran in `header`, and end only once.
+    #[inline(always)]
+    pub unsafe fn end(&self, worker: &Worker, header: *mut Header, outcome: &Outcome) -> Code {
+        let mut result = outcome.result;
+        // SAFETY: the packing is valid if the task says so, and the program's buffer still is.
+        unsafe {
+            if self.generic {
+                (*header).packing.finish();
+            } else if matches!(self.kind, Kind::Fetch) && result.is_ok() {
+                result = store_word(&worker.context, self.range, outcome.word);
+            }
+        }
+        Code::of(result)
+    }
+}
+
+/// All but `status` is guarded by the worker's lock.
+pub struct Request {
+    /// Stored last, with release: once another thread's acquire load sees it, that thread may read
+    /// `info`, and reuse an external request's storage.
+    status: AtomicI8,
+    /// The program has given the request up.
+    released: Cell<bool>,
+    /// The storage is the program's.
+    external: bool,
+    worker: *const Worker,
+    callback: Cell<Option<Completion>>,
+    user_data: Opaque,
+    info: Cell<ucp_tag_recv_info_t>,
+    id: Option<RequestId>,
+    task: Task,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(
+        worker: &Worker,
+        task: Task,
+        id: Option<RequestId>,
+        external: bool,
+        (callback, user_data): (Option<Completion>, Opaque),
+    ) -> Self {
+        Self {
+            status: AtomicI8::new(UCS_INPROGRESS),
+            released: Cell::new(false),
+            external,
+            worker,
+            callback: Cell::new(callback),
+            user_data,
+            info: Cell::new(ucp_tag_recv_info_t {
+                sender_tag: 0,
+                length: 0,
+            }),
+            id,
+            task,
+        }
+    }
+
+    /// # Safety
+    /// `handle` must be a request that an operation has used, and whose worker outlives `'a`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(handle: Opaque) -> &'a Self {
+        // SAFETY: as required above.
+        unsafe { &(*Header::of(handle)).request }
+    }
+
+    #[inline(always)]
+    fn worker(&self) -> &Worker {
+        // SAFETY: a request is used only while its worker lives.
+        unsafe { &*self.worker }
+    }
+
+    /// The request leads its header, whose address was exposed as the operation's cookie.
+    #[inline(always)]
+    fn header(&self) -> *mut Header {
+        ptr::with_exposed_provenance_mut(ptr::from_ref(self).addr())
+    }
+
+    #[inline(always)]
+    pub fn status(&self) -> Code {
+        Code(self.status.load(Ordering::Acquire))
+    }
+
+    pub fn info(&self) -> ucp_tag_recv_info_t {
+        self.info.get()
+    }
+
+    /// Records the outcome and runs the callback.
+    ///
+    /// # Safety
+    /// `cookie` must be the header of a request in progress, and its worker's lock must be held.
+    #[inline]
+    pub unsafe fn complete(cookie: u64, outcome: Outcome) {
+        let header = cookie as *mut Header;
+        // SAFETY: as required above. Once the status is stored, the request is touched only if the
+        // program had given it up; otherwise the program, or the callback, may free it.
+        unsafe {
+            let request = &(*header).request;
+            let worker = &*request.worker;
+            let code = request.task.end(worker, header, &outcome).0;
+            let (sender_tag, length) = (outcome.word, outcome.len);
+            request.info.set(ucp_tag_recv_info_t { sender_tag, length });
+            let (callback, user_data) = (request.callback.get(), request.user_data);
+            let (kind, info) = (request.task.kind, request.info.as_ptr());
+            let recycle = request.released.get() && !request.external;
+            request.status.store(code, Ordering::Release);
+
+            if let Some(callback) = callback {
+                let handle = Header::handle(header);
+                match kind {
+                    Kind::TagReceive => transmute::<Completion, TagCompletion>(callback)(
+                        handle, code, info, user_data,
+                    ),
+                    Kind::ActiveReceive | Kind::StreamReceive(_) => {
+                        transmute::<Completion, LengthCompletion>(callback)(
+                            handle, code, length, user_data,
+                        );
+                    }
+                    _ => transmute::<Completion, SendCompletion>(callback)(handle, code, user_data),
+                }
+            }
+            if recycle {
+                worker.pool.put(header);
+            }
+        }
+    }
+
+    /// Gives the request up: now if it has completed, or else when it does.
+    #[inline]
+    pub fn release(&self) {
+        let _lock = self.worker().lock();
+        self.release_locked();
+    }
+
+    #[inline(always)]
+    fn release_locked(&self) {
+        let first = !self.released.replace(true);
+        if first && !self.external && self.status() != Code::IN_PROGRESS {
+            // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
+            unsafe { self.worker().pool.put(self.header()) };
+        }
+    }
+
+    pub fn cancel(&self) {
+        let worker = self.worker();
+        let _lock = worker.lock();
+        if let (Code::IN_PROGRESS, Some(id)) = (self.status(), self.id) {
+            worker.engine().cancel(id);
+            // Programs expect a canceled receive to have completed when this call returns.
+            worker.settle(self.header() as u64);
+        }
+    }
+
+    fn memory(&self) -> MemoryType {
+        match self.task.range {
+            Iov { len: 0, .. } => MemoryType::Host,
+            Iov { address, .. } => self.worker().context.classify(address),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let (memory, len) = (self.memory(), self.task.range.len);
+        let Kind::Outbound(operation, endpoint) = self.task.kind else {
+            return match self.task.kind {
+                Kind::Control => "ferrux: flush, close or atomic operation".into(),
+                Kind::Fetch => "ferrux: atomic operation".into(),
+                _ => format!("ferrux: receive into {memory} memory"),
+            };
+        };
+        let choice = (self.worker()).with(|engine| engine.choice(endpoint, operation, memory, len));
+        match choice {
+            Ok(choice) => format!("ferrux: {} on {}", choice.protocol, choice.transport),
+            Err(cause) => format!("ferrux: {cause}"),
+        }
+    }
+}
+
+/// The program's pointer to a request that an operation has used.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Handle(Opaque);
+
+impl std::ops::Deref for Handle {
+    type Target = Request;
+
+    #[inline(always)]
+    fn deref(&self) -> &Request {
+        // SAFETY: by the contract, it is such a request and its worker lives.
+        unsafe { Request::of(self.0) }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_check_status(request: Handle) -> Code {
+    request.status()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_is_completed(request: Handle) -> c_int {
+    (request.status() != Code::IN_PROGRESS).into()
+}
+
+/// The status, after giving `report` the results if there are any.
+#[inline(always)]
+fn test(request: Handle, report: impl FnOnce(ucp_tag_recv_info_t)) -> Code {
+    let code = request.status();
+    if code != Code::IN_PROGRESS {
+        report(request.info());
+    }
+    code
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_test(request: Handle, info: Option<Out<ucp_tag_recv_info_t>>) -> Code {
+    test(request, |found| {
+        if let (Kind::TagReceive, Some(info)) = (request.task.kind, info) {
+            info.write(found);
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_request_test(request: Handle, info: Out<ucp_tag_recv_info_t>) -> Code {
+    test(request, |found| _ = info.write(found))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_request_test(request: Handle, len: Out<usize>) -> Code {
+    test(request, |found| _ = len.write(found.length))
+}
+
+/// Unlike `ucp_request_release`, this silences the callback of a request in progress.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_free(request: Handle) {
+    guard(|| {
+        let _lock = request.worker().lock();
+        request.callback.set(None);
+        request.release_locked();
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_release(request: Handle) {
+    guard(|| request.release());
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_cancel(_worker: Opaque, request: Handle) {
+    guard(|| request.cancel());
+}
+
+/// Null, as in UCX, which withdrew this call and keeps only its name.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_alloc(_worker: Opaque) -> Opaque {
+    ptr::null_mut()
+}
+
+fn write_description(request: &Request, attr: Fields<ucp_request_attr_t>) -> Result {
+    let Some(target) = field!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) else {
+        return Ok(());
+    };
+    let room = field!(
+        attr.debug_string_size,
+        UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE
+    )
+    .ok_or(Code(UCS_ERR_INVALID_PARAM))?;
+    if room != 0 {
+        let text = request.describe();
+        let len = text.len().min(room - 1);
+        // SAFETY: by the contract, the target has `room` bytes.
+        unsafe {
+            ptr::copy_nonoverlapping(text.as_ptr(), target.cast(), len);
+            target.add(len).write(0);
+        }
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_query(request: Handle, attr: Fields<ucp_request_attr_t>) -> Code {
+    status(|| {
+        if request.released.get() {
+            return Err(Code(UCS_ERR_INVALID_PARAM));
+        }
+        answer!(
+            attr.status,
+            UCP_REQUEST_ATTR_FIELD_STATUS,
+            request.status().0
+        );
+        answer!(
+            attr.mem_type,
+            UCP_REQUEST_ATTR_FIELD_MEM_TYPE,
+            memory_number(request.memory())
+        );
+        write_description(&request, attr)
+    })
+}

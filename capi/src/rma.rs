@@ -1,0 +1,188 @@
+//! Put, get, fence and flush.
+
+use ucp::raw::{Operation, PutOptions, RemoteKey};
+
+use crate::abi::*;
+use crate::code::{Code, Reply, Result, invalid};
+use crate::datatype::BYTES;
+use crate::edge::{guard_or, reply, status};
+use crate::endpoint::Endpoint;
+use crate::params::{Options, Params};
+use crate::progress::detach;
+use crate::request::{Kind, Task};
+use crate::sgl;
+use crate::submit::{Buffer, submit, transfer};
+use crate::worker::Worker;
+
+/// An address in a peer, and the key to it.
+pub type Target<'a> = (u64, Option<&'a RemoteKey>);
+
+#[inline(always)]
+pub fn required(key: Option<&RemoteKey>) -> Result<&RemoteKey> {
+    key.ok_or_else(|| invalid("the remote key is null"))
+}
+
+#[inline(always)]
+fn access(
+    operation: Operation,
+    ep: &Endpoint,
+    buffer: (Buffer, usize),
+    (remote, key): Target,
+    params: Params,
+) -> Result<Reply> {
+    // Programs pass any address and key when there is nothing to move.
+    if buffer.1 == 0 {
+        return Ok(Code::OK.into());
+    }
+    if params.datatype() == Some(UCP_DATATYPE_SGL) {
+        return sgl::access(operation, ep, buffer, params);
+    }
+    let (id, key) = (ep.id, required(key)?);
+    let kind = Kind::Outbound(operation, id);
+    // SAFETY: `transfer` passes data that outlives the operation.
+    transfer(
+        ep.worker(),
+        kind,
+        buffer,
+        params,
+        move |engine, data, cookie| unsafe {
+            match operation {
+                Operation::Put => engine.put(id, data, remote, key, PutOptions::default(), cookie),
+                _ => engine.get(id, data, remote, key, cookie),
+            }
+        },
+    )
+}
+
+/// Defines the four forms of put, or of get.
+macro_rules! forms {
+    ($operation:expr, $current:ident, $with_callback:ident, $unwatched:ident, $blocking:ident) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $current(
+            ep: &Endpoint,
+            buffer: Buffer,
+            count: usize,
+            remote: u64,
+            key: Option<&RemoteKey>,
+            params: Params,
+        ) -> Reply {
+            reply(|| access($operation, ep, (buffer, count), (remote, key), params))
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $with_callback(
+            ep: &Endpoint,
+            buffer: Buffer,
+            len: usize,
+            remote: u64,
+            key: Option<&RemoteKey>,
+            callback: Option<Completion>,
+        ) -> Reply {
+            let options = Options::new(BYTES, callback);
+            reply(|| {
+                access(
+                    $operation,
+                    ep,
+                    (buffer, len),
+                    (remote, key),
+                    options.params(),
+                )
+            })
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $unwatched(
+            ep: &Endpoint,
+            buffer: Buffer,
+            len: usize,
+            remote: u64,
+            key: Option<&RemoteKey>,
+        ) -> Code {
+            let start = || access($operation, ep, (buffer, len), (remote, key), Params::NONE);
+            guard_or(Code::PANICKED, || start().map_or_else(|code| code, detach))
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $blocking(
+            ep: &Endpoint,
+            buffer: Buffer,
+            len: usize,
+            remote: u64,
+            key: Option<&RemoteKey>,
+        ) -> Code {
+            let start = || access($operation, ep, (buffer, len), (remote, key), Params::NONE);
+            status(|| ep.worker().block_on(start))
+        }
+    };
+}
+
+forms!(
+    Operation::Put,
+    ucp_put_nbx,
+    ucp_put_nb,
+    ucp_put_nbi,
+    ucp_put
+);
+forms!(
+    Operation::Get,
+    ucp_get_nbx,
+    ucp_get_nb,
+    ucp_get_nbi,
+    ucp_get
+);
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_fence(worker: &Worker) -> Code {
+    status(|| {
+        worker.with(|engine| engine.fence());
+        Ok(())
+    })
+}
+
+fn flush(ep: &Endpoint, params: Params) -> Result<Reply> {
+    let task = Task::bare(Kind::Control);
+    submit(ep.worker(), task, params, |engine, cookie| {
+        engine.flush(ep.id, cookie)
+    })
+}
+
+fn flush_all(worker: &Worker, params: Params) -> Result<Reply> {
+    let task = Task::bare(Kind::Control);
+    submit(worker, task, params, |engine, cookie| {
+        engine.flush_all(cookie)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nbx(ep: &Endpoint, params: Params) -> Reply {
+    reply(|| flush(ep, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nb(ep: &Endpoint, _flags: u32, callback: Option<Completion>) -> Reply {
+    reply(|| flush(ep, Options::new(BYTES, callback).params()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush(ep: &Endpoint) -> Code {
+    status(|| ep.worker().block_on(|| flush(ep, Params::NONE)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nbx(worker: &Worker, params: Params) -> Reply {
+    reply(|| flush_all(worker, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nb(
+    worker: &Worker,
+    _flags: u32,
+    callback: Option<Completion>,
+) -> Reply {
+    reply(|| flush_all(worker, Options::new(BYTES, callback).params()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush(worker: &Worker) -> Code {
+    status(|| worker.block_on(|| flush_all(worker, Params::NONE)))
+}

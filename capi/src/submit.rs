@@ -1,0 +1,215 @@
+//! The one way in which every operation starts: from C's options to the engine and back.
+
+use std::ptr::{self, NonNull};
+
+use ucp::raw::{Data, Engine, Iov, Operation, Outcome, Posted, RequestId};
+
+use crate::abi::*;
+use crate::code::{Code, Reply, Result, invalid};
+use crate::datatype::{self, BYTES, Packing};
+use crate::params::Params;
+use crate::pool::Header;
+use crate::request::{Kind, Request, Task};
+use crate::worker::Worker;
+
+/// The address of a buffer that the caller lends to an operation. By the contract, it fits the
+/// operation's count and datatype, and is left alone until the operation completes.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Buffer(usize);
+
+impl Buffer {
+    #[inline(always)]
+    pub fn address(self) -> usize {
+        self.0
+    }
+}
+
+/// Starts an operation on a buffer. `post` gets data that stays valid until it completes.
+#[inline(always)]
+pub fn transfer(
+    worker: &Worker,
+    kind: Kind,
+    (buffer, count): (Buffer, usize),
+    params: Params,
+    post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
+) -> Result<Reply> {
+    let size = datatype::element_size(params.datatype().unwrap_or(BYTES));
+    let Some(len) = size.and_then(|size| size.checked_mul(count)) else {
+        // A copy, so that the common path need not keep the closure in memory.
+        return transfer_pieces(worker, kind, (buffer, count), params, &{ post });
+    };
+    let range = Iov {
+        address: buffer.0,
+        len,
+    };
+    let data = Data::Contiguous(range, params.memory());
+    let task = Task {
+        kind,
+        range,
+        generic: false,
+    };
+    submit(worker, task, params, |engine, cookie| {
+        post(engine, data, cookie)
+    })
+}
+
+#[inline(never)]
+fn transfer_pieces(
+    worker: &Worker,
+    kind: Kind,
+    (buffer, count): (Buffer, usize),
+    params: Params,
+    post: &dyn Fn(&mut Engine, Data, u64) -> Posted,
+) -> Result<Reply> {
+    let (datatype, mut task) = (params.datatype().unwrap_or(BYTES), Task::bare(kind));
+    match datatype::class(datatype) {
+        UCP_DATATYPE_IOV => {
+            let data = Data::Scattered(datatype::iov_list(buffer.0, count)?, params.memory());
+            submit(worker, task, params, |engine, cookie| {
+                post(engine, data, cookie)
+            })
+        }
+        UCP_DATATYPE_GENERIC => {
+            let packs = matches!(kind, Kind::Outbound(operation, _) if operation != Operation::Get);
+            let _lock = worker.lock();
+            // SAFETY: by the contract, the datatype and the buffer outlive the operation.
+            let packing = unsafe { Packing::start(datatype, buffer.0, count, !packs) }?;
+            task.generic = true;
+            submit(worker, task, params, |engine, cookie| {
+                // SAFETY: the cookie is the operation's header, which stays where it is.
+                let packer = unsafe {
+                    let place = &raw mut (*(cookie as *mut Header)).packing;
+                    place.write(packing);
+                    NonNull::new_unchecked(place)
+                };
+                post(engine, Data::Packed(packer), cookie)
+            })
+        }
+        UCP_DATATYPE_CONTIG => Err(invalid(format!("{count} elements do not fit in memory"))),
+        _ => Err(invalid(format!(
+            "this operation does not take datatype {datatype:#x}"
+        ))),
+    }
+}
+
+/// Starts an operation. `post` must give the engine the cookie that it gets.
+#[inline(always)]
+pub fn submit(
+    worker: &Worker,
+    task: Task,
+    params: Params,
+    post: impl FnOnce(&mut Engine, u64) -> Posted,
+) -> Result<Reply> {
+    let _lock = worker.lock();
+    let header = match params.request() {
+        Some(external) => Header::of(external),
+        None => worker.pool.spare()?,
+    };
+    let posted = post(&mut worker.engine(), header as u64);
+    let start = Start {
+        worker,
+        header,
+        task,
+        params,
+    };
+    Ok(match posted {
+        Posted::Done(outcome)
+            if !params.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
+        {
+            // SAFETY: the task ran in this header, and no request will end it again.
+            let code = unsafe { task.end(worker, header, &outcome) };
+            start.report(outcome.word, outcome.len);
+            code.into()
+        }
+        Posted::Done(outcome) => start.complete_request(outcome),
+        Posted::Pending(id) if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => start.force(id),
+        Posted::Pending(id) => {
+            start.fill_request(Some(id), true);
+            Reply(Header::handle(header))
+        }
+    })
+}
+
+/// An operation that the engine has just taken, with the worker's lock still held.
+#[derive(Clone, Copy)]
+struct Start<'a> {
+    worker: &'a Worker,
+    header: *mut Header,
+    task: Task,
+    params: Params<'a>,
+}
+
+impl<'a> Start<'a> {
+    #[inline(always)]
+    fn fill_request(self, id: Option<RequestId>, with_callback: bool) -> &'a Request {
+        let external = self.params.has(UCP_OP_ATTR_FIELD_REQUEST);
+        if !external {
+            self.worker.pool.take_spare();
+        }
+        let callback = self.params.cb().flatten().filter(|_| with_callback);
+        let callback = (callback, self.params.user_data().unwrap_or_default());
+        let request = Request::new(self.worker, self.task, id, external, callback);
+        // SAFETY: the header is the pool's spare or, by the contract, unused storage.
+        unsafe {
+            ptr::write(&raw mut (*self.header).request, request);
+            &(*self.header).request
+        }
+    }
+
+    /// Gives the results of an operation that has completed at once.
+    #[inline(always)]
+    fn report(self, sender_tag: u64, length: usize) {
+        let info = || self.params.recv_info().filter(|info| !info.is_null());
+        // SAFETY: by the contract, these places are writable, with the operation's type.
+        unsafe {
+            match self.task.kind {
+                Kind::TagReceive if let Some(info) = info() => {
+                    *info.cast() = ucp_tag_recv_info_t { sender_tag, length };
+                }
+                Kind::ActiveReceive if let Some(info) = info() => *info.cast() = length,
+                Kind::StreamReceive(place) if !place.is_null() => *place = length,
+                _ => {}
+            }
+        }
+    }
+
+    /// Completes at once into a request: the caller insists on one, or may poll its own.
+    #[inline]
+    fn complete_request(self, outcome: Outcome) -> Reply {
+        let wants_request = self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        self.report(outcome.word, outcome.len);
+        let request = self.fill_request(None, wants_request);
+        // SAFETY: the request is in progress, and the engine will not complete it.
+        unsafe { Request::complete(self.header as u64, outcome) };
+        if wants_request {
+            Reply(Header::handle(self.header))
+        } else {
+            request.status().into()
+        }
+    }
+
+    /// Ends an operation that may not stay pending: takes it back or, if that is too late, sees
+    /// it through.
+    #[cold]
+    #[inline(never)]
+    fn force(self, id: RequestId) -> Reply {
+        let request = self.fill_request(Some(id), false);
+        // These have their message by now, and canceling would lose it.
+        if !matches!(self.task.kind, Kind::TagReceive | Kind::ActiveReceive) {
+            request.cancel();
+        }
+        if request.status() == Code::IN_PROGRESS && !self.worker.can_block() {
+            return Reply(Header::handle(self.header));
+        }
+        let (code, info) = (self.worker.wait_for(request), request.info());
+        request.release();
+        self.report(info.sender_tag, info.length);
+        let has_bytes = matches!(self.task.kind, Kind::StreamReceive(_)) && info.length != 0;
+        match code.0 {
+            UCS_ERR_CANCELED if has_bytes => Code::OK.into(),
+            UCS_ERR_CANCELED => Code(UCS_ERR_NO_RESOURCE).into(),
+            _ => code.into(),
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Tagged messages.
+
+use std::ffi::c_int;
+
+use ucp::raw::{Held, Operation};
+use ucs::slab::Key;
+
+use crate::abi::*;
+use crate::code::{Code, Reply, Result, invalid};
+use crate::edge::{Out, guard_or, reply};
+use crate::endpoint::Endpoint;
+use crate::params::{Options, Params};
+use crate::request::Kind;
+use crate::submit::{Buffer, transfer};
+use crate::worker::Worker;
+
+#[inline(always)]
+fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
+    let id = ep.id;
+    let kind = Kind::Outbound(Operation::Tag, id);
+    // SAFETY: `transfer` passes data that outlives the operation.
+    transfer(
+        ep.worker(),
+        kind,
+        buffer,
+        params,
+        move |engine, data, cookie| unsafe { engine.tag_send(id, tag, data, cookie) },
+    )
+}
+
+fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
+    let id = ep.id;
+    let kind = Kind::Outbound(Operation::Tag, id);
+    // SAFETY: `transfer` passes data that outlives the operation.
+    transfer(
+        ep.worker(),
+        kind,
+        buffer,
+        params,
+        move |engine, data, cookie| unsafe { engine.tag_send_sync(id, tag, data, cookie) },
+    )
+}
+
+#[inline(always)]
+fn receive(
+    worker: &Worker,
+    buffer: (Buffer, usize),
+    (tag, mask): (u64, u64),
+    params: Params,
+) -> Result<Reply> {
+    if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        let found = worker.with(|engine| engine.tag_probe(tag, mask, true));
+        let found = found.ok_or(Code(UCS_ERR_NO_RESOURCE))?;
+        return receive_probed(worker, buffer, found.message.0.to_bits(), params);
+    }
+    // SAFETY: `transfer` passes data that outlives the operation.
+    transfer(
+        worker,
+        Kind::TagReceive,
+        buffer,
+        params,
+        move |engine, data, cookie| unsafe { engine.tag_recv(tag, mask, data, cookie) },
+    )
+}
+
+#[inline(never)]
+fn receive_probed(
+    worker: &Worker,
+    buffer: (Buffer, usize),
+    message: u64,
+    params: Params,
+) -> Result<Reply> {
+    let message = Key::from_bits(message).ok_or_else(|| invalid("the message handle is null"))?;
+    // SAFETY: `transfer` passes data that outlives the operation.
+    transfer(
+        worker,
+        Kind::TagReceive,
+        buffer,
+        params,
+        move |engine, data, cookie| unsafe { engine.tag_recv_probed(Held(message), data, cookie) },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_nbx(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
+    reply(|| send(ep, (buffer, count), tag, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_sync_nbx(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
+    reply(|| send_sync(ep, (buffer, count), tag, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> Reply {
+    reply(|| receive(worker, (buffer, count), (tag, mask), params))
+}
+
+/// A `ucp_tag_message_h` is no address, but the bits of the engine's key, which are never zero.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    remove: c_int,
+    info: Out<ucp_tag_recv_info_t>,
+) -> u64 {
+    guard_or(0, || {
+        let found = worker.with(|engine| engine.tag_probe(tag, mask, remove != 0));
+        found.map_or(0, |found| {
+            info.write(ucp_tag_recv_info_t {
+                sender_tag: found.tag,
+                length: found.len,
+            });
+            found.message.0.to_bits()
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    message: u64,
+    params: Params,
+) -> Reply {
+    reply(|| receive_probed(worker, (buffer, count), message, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_nb(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<Completion>,
+) -> Reply {
+    reply(|| {
+        send(
+            ep,
+            (buffer, count),
+            tag,
+            Options::new(datatype, callback).params(),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbr(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    request: Opaque,
+) -> Code {
+    // SAFETY: by the contract, this is an external request.
+    let options = unsafe { Options::new(datatype, None).external(request) };
+    let started = reply(|| send(ep, (buffer, count), tag, options.params()));
+    started.pointer().err().unwrap_or(Code::IN_PROGRESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_sync_nb(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<Completion>,
+) -> Reply {
+    reply(|| {
+        send_sync(
+            ep,
+            (buffer, count),
+            tag,
+            Options::new(datatype, callback).params(),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_nb(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    callback: Option<Completion>,
+) -> Reply {
+    let options = Options::new(datatype, callback).always_request();
+    reply(|| receive(worker, (buffer, count), (tag, mask), options.params()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    request: Opaque,
+) -> Code {
+    // SAFETY: by the contract, this is an external request.
+    let options = unsafe { Options::new(datatype, None).external(request) }.always_request();
+    let started = reply(|| receive(worker, (buffer, count), (tag, mask), options.params()));
+    started.pointer().err().unwrap_or(Code::OK)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_msg_recv_nb(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    datatype: u64,
+    message: u64,
+    callback: Option<Completion>,
+) -> Reply {
+    let options = Options::new(datatype, callback).always_request();
+    reply(|| receive_probed(worker, (buffer, count), message, options.params()))
+}
