@@ -1,0 +1,2 @@
+/* UCX programs include this name. Ferrux declares everything in one place. */
+#include <ucp/api/ucp.h>
