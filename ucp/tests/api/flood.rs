@@ -1,0 +1,97 @@
+//! A sender that runs far ahead of its receiver.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::harness::*;
+use crate::memory::resident;
+
+on_every_route!(
+    tagged_payloads_stay_under_the_cap_and_the_last_comes_first,
+    active_payloads_stay_under_the_cap,
+    stream_bytes_stay_under_the_cap,
+);
+
+const CAP: Settings = &[("MAX_UNEXPECTED", "1m")];
+const LEN: usize = 4000;
+/// 80 MB in all.
+const COUNT: u64 = 20_000;
+/// The cap, what is on its way when the cap is reached, and both ends' records of each message.
+const ALLOWANCE: usize = 32 << 20;
+
+/// A few payloads to share, so that the sender's own memory does not count.
+fn payloads() -> impl Fn(u64) -> Arc<[u8]> {
+    let payloads: Vec<Arc<[u8]>> = (0..7).map(|seed| pattern(seed, LEN).into()).collect();
+    move |number| payloads[number as usize % 7].clone()
+}
+
+#[track_caller]
+fn assert_within_allowance(before: usize) {
+    let growth = resident().saturating_sub(before);
+    assert!(growth < ALLOWANCE, "memory grew by {growth} bytes");
+}
+
+fn tagged_payloads_stay_under_the_cap_and_the_last_comes_first(route: Route) {
+    alone(|| {
+        let (pair, payload, before) = (Pair::with(route, CAP), payloads(), resident());
+        let sends: Vec<_> = (0..COUNT)
+            .map(|tag| pair.ab.send(tag, payload(tag)).start())
+            .collect();
+        pair.until(|| pair.b.probe(COUNT - 1).now().is_some());
+        assert_within_allowance(before);
+        assert!(
+            !sends[COUNT as usize - 1].is_done(),
+            "the sender was not held back"
+        );
+
+        for tag in [COUNT - 1].into_iter().chain(0..COUNT - 1) {
+            let got = pair.finish(pair.b.recv(tag, vec![0; LEN]).start()).unwrap();
+            assert_same(got.bytes(), &payload(tag));
+        }
+        sends
+            .into_iter()
+            .for_each(|send| drop(pair.finish(send).unwrap()));
+
+        // With room again, a send needs no receive.
+        pair.settle();
+        pair.finish(pair.ab.send(0, payload(0)).start()).unwrap();
+    });
+}
+
+fn active_payloads_stay_under_the_cap(route: Route) {
+    alone(|| {
+        let (pair, payload, before) = (Pair::with(route, CAP), payloads(), resident());
+        let inbox = Rc::new(RefCell::new(Vec::new()));
+        let kept = inbox.clone();
+        pair.b
+            .on_active(1, move |_, message| kept.borrow_mut().push(message));
+        (0..COUNT).for_each(|number| {
+            pair.ab
+                .send_active(1, &[], payload(number))
+                .start()
+                .detach()
+        });
+        pair.until(|| inbox.borrow().len() == COUNT as usize);
+        assert_within_allowance(before);
+        for (number, message) in (0..).zip(inbox.take()) {
+            let got = pair.finish(message.recv(vec![0; LEN]).start()).unwrap();
+            assert_same(got.bytes(), &payload(number));
+        }
+    });
+}
+
+fn stream_bytes_stay_under_the_cap(route: Route) {
+    alone(|| {
+        let (pair, payload, before) = (Pair::with(route, CAP), payloads(), resident());
+        (0..COUNT).for_each(|number| pair.ab.stream_send(payload(number)).start().detach());
+        pair.settle();
+        assert_within_allowance(before);
+        for number in 0..COUNT {
+            let got = pair
+                .finish(pair.ba.stream_recv_exact(vec![0; LEN]).start())
+                .unwrap();
+            assert_same(got.bytes(), &payload(number));
+        }
+    });
+}

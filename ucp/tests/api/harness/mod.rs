@@ -1,0 +1,306 @@
+//! Pairs of workers, test data, child processes, and a watchdog for tests that hang.
+
+mod child;
+mod data;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{io::Write, process, thread};
+
+use ucp::{
+    Access, Completion, Config, Context, Endpoint, MemoryType, Mode, Multi, Region, RemoteKey,
+    Request, Single, Status, Worker,
+};
+
+pub use child::{Child, alone, parent};
+pub use data::{Unaligned, assert_same, pattern, random_size, sizes};
+
+/// The longest that a test waits for any one thing.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Makes `name::shm` and so on from each `fn name(route: Route)`, for the listed routes.
+macro_rules! on_routes {
+    ($routes:tt $($name:ident),+ $(,)?) => {$(on_routes!(@one $routes $name);)+};
+    (@one [$($test:ident = $route:ident),+] $name:ident) => {
+        mod $name {$(
+            #[test]
+            fn $test() {
+                let name = concat!(module_path!(), "::", stringify!($test));
+                $crate::harness::run(name, || super::$name($crate::harness::Route::$route));
+            }
+        )+}
+    };
+}
+
+/// For every route.
+macro_rules! on_every_route {
+    ($($name:ident),+ $(,)?) => {
+        on_routes!([to_self = ToSelf, cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
+    };
+}
+
+/// For every route that leads to another worker.
+macro_rules! between_workers {
+    ($($name:ident),+ $(,)?) => {
+        on_routes!([cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
+    };
+}
+
+/// Makes a test from each `fn name()`, under the watchdog.
+macro_rules! once {
+    ($($name:ident),+ $(,)?) => {
+        mod once {$(
+            #[test]
+            fn $name() {
+                $crate::harness::run(concat!(module_path!(), "::", stringify!($name)), super::$name);
+            }
+        )+}
+    };
+}
+
+/// Runs a test, and ends the process if it hangs, since a blocked thread cannot be stopped.
+pub fn run(path: &'static str, test: impl FnOnce()) {
+    let (_, name) = path.split_once("::").expect("a path starts with the crate");
+    child::TEST.set(name);
+    let (_running, ended) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if ended.recv_timeout(5 * PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            // `eprintln!` would be captured, and lost with the process.
+            let _ = writeln!(std::io::stderr(), "{name} hangs");
+            process::exit(2);
+        }
+    });
+    test();
+}
+
+/// How two workers reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// They are one worker.
+    ToSelf,
+    /// Shared memory, with cross-memory attach.
+    Cma,
+    /// Shared memory alone.
+    Shm,
+    Tcp4,
+    Tcp6,
+}
+
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+/// A context that ignores the environment and stays on this host.
+pub fn context(settings: Settings) -> Context {
+    let settings = [("NET_DEVICES", "lo")].iter().chain(settings);
+    let config = settings.fold(Config::default(), |config, (key, value)| {
+        config.set(key, value).unwrap()
+    });
+    Context::with_config(config).unwrap()
+}
+
+impl Route {
+    pub const ALL: [Self; 5] = [Self::ToSelf, Self::Cma, Self::Shm, Self::Tcp4, Self::Tcp6];
+
+    /// The value of `UCX_TLS` that allows only this route.
+    pub fn transports(self) -> &'static str {
+        match self {
+            Self::ToSelf => "self",
+            Self::Cma => "posix,cma",
+            Self::Shm => "posix",
+            Self::Tcp4 | Self::Tcp6 => "tcp",
+        }
+    }
+
+    pub fn is_tcp(self) -> bool {
+        matches!(self, Self::Tcp4 | Self::Tcp6)
+    }
+
+    /// Where to listen.
+    pub fn socket(self) -> &'static str {
+        if self == Self::Tcp6 {
+            "[::1]:0"
+        } else {
+            "127.0.0.1:0"
+        }
+    }
+
+    /// A context for this route. `settings` win over the route's own.
+    pub fn context(self, settings: Settings) -> Context {
+        let family = if self == Self::Tcp6 { "inet6" } else { "inet" };
+        let own = [("TLS", self.transports()), ("TCP_AF_PRIO", family)];
+        context(&[&own, settings].concat())
+    }
+
+    pub fn worker(self) -> Worker {
+        Worker::new(&self.context(&[])).unwrap()
+    }
+}
+
+/// Calls `step` until it returns true.
+#[track_caller]
+pub fn until(mut step: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !step() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting");
+        thread::yield_now();
+    }
+}
+
+/// What an operation ended with.
+pub fn status<B>(completion: Completion<B>) -> Result<(), Status> {
+    completion.map(drop).map_err(|failed| failed.status)
+}
+
+/// Workers `a` and `b`, each in its own context, with an endpoint each way.
+pub struct Pair<M: Mode = Single> {
+    pub ab: Endpoint<M>,
+    pub ba: Endpoint<M>,
+    // Before `a`: a TCP sender lingers until a live receiver has read everything.
+    pub b: Arc<Worker<M>>,
+    pub a: Arc<Worker<M>>,
+}
+
+impl Pair {
+    pub fn new(route: Route) -> Self {
+        Self::with(route, &[])
+    }
+
+    pub fn with(route: Route, settings: Settings) -> Self {
+        Self::open(route, settings, Worker::new)
+    }
+}
+
+impl Pair<Multi> {
+    pub fn multi(route: Route, settings: Settings) -> Self {
+        Self::open(route, settings, Worker::multi)
+    }
+
+    /// Runs each side on its own thread. One that is done makes progress until the other is.
+    pub fn duet(&self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
+        let (a_running, b_running) = (Arc::new(()), Arc::new(()));
+        let (a_other, b_other) = (Arc::downgrade(&b_running), Arc::downgrade(&a_running));
+        let serve = |worker: &Worker<Multi>, other: std::sync::Weak<()>| {
+            while other.strong_count() > 0 {
+                worker.wait(Some(Duration::from_millis(2)));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let running = b_running;
+                b();
+                drop(running);
+                serve(&self.b, b_other);
+            });
+            let running = a_running;
+            a();
+            drop(running);
+            serve(&self.a, a_other);
+        });
+    }
+}
+
+impl<M: Mode> Pair<M> {
+    fn open(route: Route, settings: Settings, new: fn(&Context) -> ucp::Result<Worker<M>>) -> Self {
+        let worker = || Arc::new(new(&route.context(settings)).unwrap());
+        let a = worker();
+        let b = if route == Route::ToSelf {
+            a.clone()
+        } else {
+            worker()
+        };
+        let ab = a.connect(&b.address()).unwrap();
+        let ba = b.connect(&a.address()).unwrap();
+        let pair = Self { ab, ba, b, a };
+        pair.finish(pair.ab.flush().start()).unwrap();
+        pair.finish(pair.ba.flush().start()).unwrap();
+        pair
+    }
+
+    pub fn progress(&self) -> usize {
+        self.a.progress() + self.b.progress()
+    }
+
+    /// Makes progress on both workers until `done`.
+    #[track_caller]
+    pub fn until(&self, mut done: impl FnMut() -> bool) {
+        until(|| (0..32).any(|_| done() || (self.progress(), false).1));
+    }
+
+    /// Makes progress until neither worker has had any work for a while.
+    pub fn settle(&self) {
+        let mut quiet_since = Instant::now();
+        until(|| {
+            if (0..64).map(|_| self.progress()).sum::<usize>() > 0 {
+                quiet_since = Instant::now();
+            }
+            quiet_since.elapsed() > Duration::from_millis(3)
+        });
+    }
+
+    #[track_caller]
+    pub fn finish<B: Send>(&self, request: Request<B, M>) -> Completion<B> {
+        self.until(|| request.is_done());
+        request.wait()
+    }
+
+    /// Sends `len` bytes from `a` to `b`, and checks them.
+    #[track_caller]
+    pub fn exchange(&self, len: usize) {
+        const TAG: u64 = 0xec40;
+        let send = self.ab.send(TAG, pattern(len as u64, len)).start();
+        let got = self.finish(self.b.recv(TAG, vec![0; len]).start()).unwrap();
+        assert_same(got.bytes(), &self.finish(send).unwrap().buffer);
+    }
+
+    /// Host memory that `b` allocated, and `a`'s key to it.
+    pub fn region(&self, len: usize, access: Access) -> (Region, RemoteKey) {
+        let context = self.b.context();
+        let region = context.allocate(len, MemoryType::Host, access).unwrap();
+        let key = self.ab.unpack_key(&region.key()).unwrap();
+        (region, key)
+    }
+
+    /// Zeros that `b` mapped or allocated, and `a`'s key to them.
+    pub fn target(&self, mapped: bool, len: usize, access: Access) -> (Target, RemoteKey) {
+        let target = Target::new(self.b.context(), mapped, len, access);
+        let key = self.ab.unpack_key(&target.region.key()).unwrap();
+        (target, key)
+    }
+}
+
+/// A region of either origin.
+pub struct Target {
+    pub region: Region,
+    /// The memory behind a mapped region, with a margin at both ends.
+    pub backing: Vec<u64>,
+}
+
+impl Target {
+    const MARGIN: usize = 512;
+
+    #[allow(unsafe_code)]
+    pub fn new(context: &Context, mapped: bool, len: usize, access: Access) -> Self {
+        let words = len.div_ceil(8) + 2 * Self::MARGIN;
+        let mut backing = vec![0; if mapped { words } else { 0 }];
+        let region = if mapped {
+            // SAFETY: the region is dropped first, and tests read the vector only at rest.
+            unsafe { context.map(backing.as_mut_ptr().add(Self::MARGIN).cast(), len, access) }
+        } else {
+            context.allocate(len, MemoryType::Host, access)
+        };
+        let region = region.unwrap();
+        Self { region, backing }
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        let bytes = contents(&self.region);
+        bytes == vec![0; bytes.len()] && self.backing == vec![0; self.backing.len()]
+    }
+}
+
+/// A copy of a region of any memory type.
+pub fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.size()];
+    region.read(0, &mut bytes).unwrap();
+    bytes
+}

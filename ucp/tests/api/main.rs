@@ -1,0 +1,23 @@
+//! The public API, on every route between two workers.
+
+#[macro_use]
+mod harness;
+
+mod active;
+mod cancel;
+mod datatypes;
+mod death;
+mod examples;
+mod flood;
+mod futures;
+mod keys;
+mod listeners;
+mod matching;
+mod memory;
+mod rma;
+mod setup;
+mod sleep;
+mod soundness;
+mod streams;
+mod tags;
+mod threads;

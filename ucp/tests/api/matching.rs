@@ -1,0 +1,238 @@
+//! The matcher against two plain lists.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use fastrand::Rng;
+use ucp::{External, Match, Request, Status};
+
+use crate::harness::*;
+
+on_every_route!(random_operations_agree_with_a_list_model);
+on_routes!([shm = Shm] deep_queues_match_in_any_order);
+
+type Transfer = Request<External<Unaligned>>;
+
+#[derive(Clone, Copy)]
+struct Message {
+    tag: u64,
+    len: usize,
+    seed: u64,
+}
+
+struct Receive {
+    tag: u64,
+    mask: u64,
+    room: usize,
+    request: Transfer,
+}
+
+struct Model {
+    rng: Rng,
+    posted: Vec<Receive>,
+    unexpected: Vec<Message>,
+    matched: Vec<(Receive, Message)>,
+    sends: Vec<Transfer>,
+    /// Whether every message sent so far is known to have reached the matcher.
+    arrived: Rc<Cell<bool>>,
+    max_shift: u32,
+    pair: Pair,
+}
+
+impl Model {
+    fn tag(&mut self) -> u64 {
+        self.rng.u64(0..4) << 62 | self.rng.u64(0..4) << 30 | self.rng.u64(0..4)
+    }
+
+    fn pattern(&mut self) -> (u64, u64) {
+        let masks = [!0, !0, !0, 0, 3, 3 << 62, !3, 1 << 30, self.rng.u64(..)];
+        (self.tag(), masks[self.rng.usize(..masks.len())])
+    }
+
+    /// An active message travels behind the tagged ones.
+    fn await_arrivals(&self) {
+        if !self.arrived.get() {
+            self.pair.ab.send_active(0, &[], ()).start().detach();
+            self.pair.until(|| self.arrived.get());
+        }
+    }
+
+    fn oldest(&self, tag: u64, mask: u64) -> Option<usize> {
+        self.unexpected
+            .iter()
+            .position(|message| (message.tag ^ tag) & mask == 0)
+    }
+
+    fn send(&mut self) {
+        let (tag, seed) = (self.tag(), self.rng.u64(..));
+        let len = random_size(&mut self.rng, self.max_shift);
+        let buffer = Unaligned::buffer(&pattern(seed, len), self.rng.usize(..64));
+        self.sends.push(match self.rng.u8(..8) {
+            0 => self.pair.ab.send_sync(tag, buffer).start(),
+            _ => self.pair.ab.send(tag, buffer).start(),
+        });
+        self.arrived.set(false);
+        let message = Message { tag, len, seed };
+        match self
+            .posted
+            .iter()
+            .position(|receive| (receive.tag ^ tag) & receive.mask == 0)
+        {
+            Some(at) => self.matched.push((self.posted.remove(at), message)),
+            None => self.unexpected.push(message),
+        }
+    }
+
+    /// Needs no arrivals: the outcome is the same whether the message or the receive is first.
+    fn receive(&mut self, tag: u64, mask: u64, claim: bool) {
+        let oldest = self.oldest(tag, mask);
+        let room = match (self.rng.u8(..8), oldest) {
+            (0, _) => random_size(&mut self.rng, self.max_shift),
+            (_, Some(at)) => self.unexpected[at].len,
+            (_, None) => 1 << self.max_shift,
+        };
+        let buffer = Unaligned::buffer(&vec![0; room], self.rng.usize(..64));
+        let tags = Match::masked(tag, mask);
+        let request = if claim {
+            self.await_arrivals();
+            let claimed = self.pair.b.claim(tags).now();
+            assert_eq!(claimed.is_some(), oldest.is_some());
+            let Some(claimed) = claimed else { return };
+            claimed.recv(buffer).start()
+        } else {
+            self.pair.b.recv(tags, buffer).start()
+        };
+        let receive = Receive {
+            tag,
+            mask,
+            room,
+            request,
+        };
+        match oldest {
+            Some(at) => self.matched.push((receive, self.unexpected.remove(at))),
+            None => self.posted.push(receive),
+        }
+    }
+
+    fn probe(&mut self) {
+        self.await_arrivals();
+        let (tag, mask) = self.pattern();
+        let found = self.pair.b.probe(Match::masked(tag, mask)).now();
+        let expected = self.oldest(tag, mask).map(|at| self.unexpected[at]);
+        assert_eq!(
+            found.map(|it| (it.tag, it.len)),
+            expected.map(|it| (it.tag, it.len))
+        );
+    }
+
+    fn cancel(&mut self) {
+        self.await_arrivals();
+        if !self.posted.is_empty() {
+            let receive = self.posted.remove(self.rng.usize(..self.posted.len()));
+            receive.request.cancel();
+            assert_eq!(
+                status(self.pair.finish(receive.request)),
+                Err(Status::Canceled)
+            );
+        }
+    }
+
+    fn check_matches(&mut self) {
+        for (receive, Message { tag, len, seed }) in self.matched.drain(..) {
+            match self.pair.finish(receive.request) {
+                Ok(got) => {
+                    assert_eq!((got.tag, got.len), (tag, len));
+                    let (bytes, rest) = got.buffer.owner().bytes().split_at(len);
+                    assert_same(bytes, &pattern(seed, len));
+                    assert_same(rest, &vec![0; receive.room - len]);
+                }
+                Err(cut) => {
+                    assert_eq!(
+                        (cut.status, cut.tag, cut.len),
+                        (Status::Truncated, tag, len)
+                    );
+                    assert!(cut.buffer.owner().bytes().len() < len);
+                }
+            }
+        }
+    }
+
+    fn run(mut self, steps: usize) {
+        for step in 0..steps {
+            // Tides, so that each queue in turn grows deep and empties.
+            let sending = [85, 15, 15, 85, 50][step * 5 / steps];
+            let (tag, mask) = self.pattern();
+            match self.rng.u8(..20) {
+                0 => self.probe(),
+                1 => self.cancel(),
+                2 => self.receive(tag, mask, true),
+                3 => self.check_matches(),
+                4 => _ = self.pair.progress(),
+                _ if self.rng.u8(..100) < sending => self.send(),
+                _ => self.receive(tag, mask, false),
+            }
+        }
+        while !self.unexpected.is_empty() {
+            self.receive(0, 0, false);
+        }
+        self.check_matches();
+        for send in self.sends.drain(..) {
+            self.pair.finish(send).unwrap();
+        }
+        assert!(self.posted.iter().all(|receive| !receive.request.is_done()));
+    }
+}
+
+fn random_operations_agree_with_a_list_model(route: Route) {
+    let rounds: [(Settings, u32, usize); 4] = [
+        (&[], 7, 4000),
+        (&[], 19, 600),
+        (&[("RNDV_THRESH", "300")], 15, 1200),
+        (
+            &[("RNDV_THRESH", "inf"), ("MAX_UNEXPECTED", "200k")],
+            17,
+            1000,
+        ),
+    ];
+    for (seed, (settings, max_shift, steps)) in (0..).zip(rounds) {
+        let (pair, arrived) = (Pair::with(route, settings), Rc::new(Cell::new(true)));
+        let flag = arrived.clone();
+        pair.b.on_active(0, move |_, _| flag.set(true));
+        let model = Model {
+            rng: Rng::with_seed(seed * 8 + route as u64),
+            posted: Vec::new(),
+            unexpected: Vec::new(),
+            matched: Vec::new(),
+            sends: Vec::new(),
+            arrived,
+            max_shift,
+            pair,
+        };
+        model.run(steps);
+    }
+}
+
+/// With a linear search this would take five billion steps each way, and meet the watchdog.
+fn deep_queues_match_in_any_order(route: Route) {
+    const DEPTH: u64 = 100_000;
+    let pair = Pair::new(route);
+    let send = |tag: u64| {
+        pair.finish(pair.ab.send(tag, tag.to_le_bytes().to_vec()).start())
+            .unwrap()
+    };
+    let receive = |tag| pair.b.recv(tag, vec![0; 8]).start();
+
+    let posted: Vec<_> = (0..DEPTH).map(receive).collect();
+    (0..DEPTH).rev().for_each(|tag| drop(send(tag)));
+    for (tag, request) in (0..DEPTH).zip(posted) {
+        assert_eq!(pair.finish(request).unwrap().bytes(), tag.to_le_bytes());
+    }
+
+    (0..DEPTH).for_each(|tag| drop(send(tag)));
+    for tag in (0..DEPTH).rev() {
+        assert_eq!(
+            pair.finish(receive(tag)).unwrap().bytes(),
+            tag.to_le_bytes()
+        );
+    }
+}
