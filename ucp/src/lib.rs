@@ -36,3 +36,8 @@ pub mod raw;
 pub use api::*;
 pub use ucs::{Error, Result, Status};
 pub use uct::MemoryType;
+
+/// Compiles the guide's code.
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;
