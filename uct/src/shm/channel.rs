@@ -1,9 +1,9 @@
 //! One end of a link: its two rings, and how each end gets the other's attention.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use ucs::Status;
@@ -21,6 +21,15 @@ const BATCH: usize = 64;
 /// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
 /// store needs to leave its core, which is some thousand times less.
 const GRACE: Duration = Duration::from_millis(1);
+
+/// Whether a consumer should write to the lines that it gives back. An AMD core overwrites a line
+/// that another core has written three to six times faster than one that it has only read.
+static SCRUB_PAYS: LazyLock<bool> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+});
 
 /// What an end asks of a peer that has written a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +68,10 @@ pub(super) struct Channel {
     pub polled: bool,
     /// Ticks since a record last arrived.
     pub quiet: u8,
+    /// The number of the last poll that found records.
+    last_poll: u64,
+    /// Whether the poll before that one found some too.
+    streaming: bool,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
     pub settled_at: Instant,
 }
@@ -78,6 +91,8 @@ impl Channel {
             attention: Attention::Warm,
             polled: false,
             quiet: 0,
+            last_poll: 0,
+            streaming: false,
             settled_at: Instant::now(),
         }
     }
@@ -188,7 +203,8 @@ impl Channel {
 
     /// Delivers a bounded number of records.
     #[inline(always)]
-    pub fn receive(&mut self, sink: &mut dyn Sink) -> Received {
+    pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink) -> Received {
+        self.streaming = std::mem::replace(&mut self.last_poll, poll) + 1 == poll;
         let mut received = Received::default();
         self.quiet = 0;
         while received.records < BATCH {
@@ -205,11 +221,13 @@ impl Channel {
             };
             received.records += 1;
             received.lent |= flow == Flow::Borrow;
+            // After a quiet spell a second record is unlikely, and looking for one can cost a
+            // cache miss while the first waits for its answer.
+            if flow == Flow::Pause || !self.streaming {
+                break;
+            }
             if self.consumer.owes_credit() && !received.lent {
                 self.return_credit();
-            }
-            if flow == Flow::Pause {
-                break;
             }
         }
         received
@@ -218,6 +236,9 @@ impl Channel {
     /// Gives back the room of all delivered records. None of them may be on loan.
     #[inline(never)]
     pub fn return_credit(&mut self) {
+        if *SCRUB_PAYS {
+            self.consumer.scrub();
+        }
         // A peer that waits for room polls this link, so being hot means the same as for records.
         if self.consumer.return_credit() && !self.peer_is_hot() {
             let wants_room = &self.theirs().wants_room.0;

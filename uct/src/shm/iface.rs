@@ -23,8 +23,8 @@ use crate::{
 
 const COST: Cost = Cost {
     overhead: 10e-9,
-    latency: 60e-9,
-    bandwidth: 15e9,
+    latency: 75e-9,
+    bandwidth: 20e9,
 };
 /// How often to try the calls that could not be placed.
 const REDIAL: Duration = Duration::from_millis(5);
@@ -48,6 +48,8 @@ impl Shm {
             version: VERSION,
             host: domain.host,
             network_namespace: host::namespace("net"),
+            user_namespace: host::namespace("user"),
+            user: rustix::process::geteuid().as_raw(),
             name: u64::from_ne_bytes(Worker::random()?),
             secret: env.secret,
         };
@@ -186,6 +188,7 @@ impl Iface for Shm {
         let link = self.links.channels.next_key();
         let call = Call {
             to,
+            user: (peer.user_namespace == self.address.user_namespace).then_some(peer.user),
             hello: Packet {
                 secret: peer.secret,
                 ..Packet::new(Packet::HELLO, link.index())

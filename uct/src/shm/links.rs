@@ -24,10 +24,11 @@ pub(super) struct Links {
     pub channels: Slab<Channel>,
     pub budget: Budget,
     polled: Vec<Link>,
+    polls: u64,
     doorbell: Doorbell,
     /// Whether any of the next three lists has entries.
     has_chores: bool,
-    /// Links that owe credit for records on loan.
+    /// Links that owe credit. It waits for the next poll if records are on loan or need an answer.
     owing: Vec<Link>,
     /// The memory of removed links, which may still be on loan.
     retired: Vec<Arc<Segment>>,
@@ -51,6 +52,7 @@ impl Links {
             channels: Slab::new(),
             budget: Budget::new(budget),
             polled: Vec::new(),
+            polls: 0,
             doorbell,
             has_chores: false,
             owing: Vec::new(),
@@ -168,24 +170,31 @@ impl Links {
         if self.doorbell.has_rung() {
             self.answer_doorbell();
         }
+        self.polls += 1;
         for index in 0..self.polled.len() {
             let link = self.polled[index];
-            if let Some(channel) = self.channels.get_mut(link)
-                && !channel.consumer.is_empty()
-            {
-                let received = channel.receive(sink);
-                events += received.records;
-                if received.lent {
-                    (self.lending, self.has_chores) = (true, true);
-                    if channel.consumer.owes_credit() {
-                        self.owing.push(link);
-                    }
+            let Some(channel) = self.channels.get_mut(link) else {
+                continue;
+            };
+            if channel.consumer.is_empty() {
+                if channel.producer.is_unprepared() {
+                    channel.producer.prepare();
                 }
-                if received.broken {
-                    events += 1;
-                    self.end(link, Status::Protocol);
-                    self.channels[link].ended = Some(Status::Protocol);
-                }
+                continue;
+            }
+            let received = channel.receive(self.polls, sink);
+            events += received.records;
+            if received.lent {
+                (self.lending, self.has_chores) = (true, true);
+            }
+            if channel.consumer.owes_credit() {
+                self.owing.push(link);
+                self.has_chores = true;
+            }
+            if received.broken {
+                events += 1;
+                self.end(link, Status::Protocol);
+                self.channels[link].ended = Some(Status::Protocol);
             }
         }
         events

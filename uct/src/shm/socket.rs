@@ -32,6 +32,8 @@ pub(super) struct Address {
     pub version: u8,
     pub host: Host,
     pub network_namespace: u64,
+    pub user_namespace: u64,
+    pub user: u32,
     /// Names the socket, and so is no secret.
     pub name: u64,
     pub secret: [u8; 16],
@@ -127,6 +129,8 @@ pub(super) fn open() -> Result<OwnedFd, Errno> {
 /// A hello that has yet to be sent.
 pub(super) struct Call {
     pub to: SocketAddrUnix,
+    /// Who must be listening, if that can be told. Anyone can take a dead worker's socket name.
+    pub user: Option<u32>,
     pub hello: Packet,
     pub segment: OwnedFd,
 }
@@ -138,6 +142,11 @@ impl Call {
         let place = || {
             let socket = open()?;
             net::connect(&socket, &self.to)?;
+            if let Some(user) = self.user
+                && net::sockopt::socket_peercred(&socket)?.uid.as_raw() != user
+            {
+                return Err(Errno::CONNREFUSED);
+            }
             self.hello
                 .send(&socket, &[self.segment.as_fd(), doorbell])?;
             Ok(socket)

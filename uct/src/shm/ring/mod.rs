@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::mem;
 use std::ops::{Deref, Range};
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
@@ -28,6 +29,11 @@ const BODY: u64 = 2;
 /// Not a record: the next one is at the start of the memory.
 const WRAP: u64 = 3;
 const WANTS_CREDIT: u64 = 4;
+
+/// How far ahead an idle producer clears lines.
+const PREPARE_MOST: usize = 64 << 10;
+/// How much a producer clears at once, so that the cache misses overlap.
+const CLEAR_STEP: usize = 32 * LINE;
 
 /// The memory that a ring's two ends share. It starts as zeros.
 pub(super) trait Memory {
@@ -53,6 +59,16 @@ pub(super) trait Memory {
     fn store_credit(&self, credit: u64, order: Ordering);
     /// Frees the memory from `at` on, if it can. That leaves zeros.
     fn discard(&self, at: usize);
+
+    /// Zeroes the first word of each of these lines.
+    #[inline(always)]
+    fn clear(&self, lines: Range<usize>) {
+        let mut at = lines.start;
+        while at < lines.end {
+            self.store(at, 0, Relaxed);
+            at += LINE;
+        }
+    }
 }
 
 #[inline]
@@ -107,6 +123,12 @@ pub(super) struct Producer<M> {
     wanted: usize,
     /// Whether the ring was full since it last grew or wrapped.
     was_full: bool,
+    /// Every line from `tail` up to here starts with a zero.
+    clean: usize,
+    /// The same from the start of the memory, for the next lap.
+    clean_next_lap: usize,
+    /// The size of what was sent since [`prepare`](Self::prepare) last finished.
+    burst: usize,
 }
 
 impl<M: Memory> Producer<M> {
@@ -121,6 +143,9 @@ impl<M: Memory> Producer<M> {
             credit_due: M::MIN_SIZE / 4,
             wanted: 0,
             was_full: false,
+            clean: M::LAST + LINE,
+            clean_next_lap: 0,
+            burst: 0,
         }
     }
 
@@ -158,7 +183,11 @@ impl<M: Memory> Producer<M> {
             self.wanted = 0;
         }
 
-        let wrap_at = (self.at_lap_end()).then(|| std::mem::take(&mut self.tail));
+        let wrap_at = self.at_lap_end().then(|| {
+            self.clean = mem::take(&mut self.clean_next_lap);
+            mem::take(&mut self.tail)
+        });
+        self.limit = 0;
         let mut flags = 0;
         if wrap_at.is_some() || self.tail + size >= self.credit_due {
             flags = WANTS_CREDIT;
@@ -187,13 +216,50 @@ impl<M: Memory> Producer<M> {
             Label::Body => (BODY, 0),
         };
         self.tail = end;
-        self.memory.store(end, 0, Relaxed);
+        self.burst += end - at;
+        if end >= self.clean {
+            self.clean = (end + CLEAR_STEP).min(self.limit).max(end + LINE);
+            self.memory.clear(end..self.clean);
+        }
         self.memory.write(end - len, first);
         self.memory.write(end - second.len(), second);
         self.memory.store(at + 8, word, Relaxed);
         // Pairs with the loads in `Consumer`.
         self.memory
             .store(at, kind | flags | (len as u64) << 32, Release);
+    }
+
+    /// Whether [`prepare`](Self::prepare) has work.
+    #[inline(always)]
+    pub fn is_unprepared(&self) -> bool {
+        self.burst > 0
+    }
+
+    /// Uses an idle moment to clear some of the lines that a burst like the last one would fill.
+    /// That takes them out of the consumer's cache, which is most of what a send waits for.
+    #[inline(never)]
+    pub fn prepare(&mut self) {
+        let wanted = self.burst.min(PREPARE_MOST) + LINE;
+        if !self.fits(wanted) && self.read_credit().is_err() {
+            // A send will report it.
+            self.burst = 0;
+            return;
+        }
+        let (clean, goal) = if self.at_lap_end() {
+            (&mut self.clean_next_lap, wanted.min(self.head))
+        } else if self.head > self.tail {
+            (&mut self.clean, self.head.min(self.tail + wanted))
+        } else {
+            let lap_end = self.size + wanted.min(record_size(M::MAX_BYTES));
+            (&mut self.clean, lap_end.min(self.tail + wanted))
+        };
+        let stop = goal.min(*clean + CLEAR_STEP);
+        if *clean < stop {
+            self.memory.clear(mem::replace(clean, stop)..stop);
+        }
+        if stop == goal {
+            self.burst = 0;
+        }
     }
 
     fn at_lap_end(&self) -> bool {
@@ -274,6 +340,8 @@ pub(super) struct Consumer<M> {
     /// The last credit given.
     credit: usize,
     owes_credit: bool,
+    /// Where the last lap ended.
+    lap_end: usize,
 }
 
 impl<M: Memory> Consumer<M> {
@@ -283,6 +351,7 @@ impl<M: Memory> Consumer<M> {
             head: 0,
             credit: 0,
             owes_credit: false,
+            lap_end: 0,
         }
     }
 
@@ -303,7 +372,7 @@ impl<M: Memory> Consumer<M> {
             return Ok(None);
         }
         if header == WRAP {
-            self.head = 0;
+            self.lap_end = mem::take(&mut self.head);
             header = self.memory.load(0, Acquire);
         }
         let len = (header >> 32) as usize;
@@ -328,6 +397,16 @@ impl<M: Memory> Consumer<M> {
     #[inline]
     pub fn owes_credit(&self) -> bool {
         self.owes_credit
+    }
+
+    /// Writes to every line that the next credit gives back.
+    pub fn scrub(&self) {
+        if self.credit <= self.head {
+            self.memory.clear(self.credit..self.head);
+        } else {
+            self.memory.clear(self.credit..self.lap_end);
+            self.memory.clear(0..self.head);
+        }
     }
 
     /// Gives back the room of every record taken, and returns whether there was any.
