@@ -1,4 +1,9 @@
-//! Tells whether a peer runs on this host, and in the same namespaces.
+//! Tells whether a peer runs on this host, in the same namespaces, and as which user.
+
+// Calls `getsockopt`: rustix's wrapper cannot hold the pid 0 of a peer in another pid namespace.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -33,4 +38,18 @@ impl Host {
 /// kind has just one, named zero.
 pub(crate) fn namespace(kind: &str) -> u64 {
     rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |stat| stat.st_ino)
+}
+
+/// The user at the other end of a Unix socket.
+pub(crate) fn peer_user(socket: &OwnedFd) -> Option<u32> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (level, option, value) = (libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast());
+    // SAFETY: the value has the option's type, and `len` is its size.
+    let result = unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, value, &mut len) };
+    (result == 0).then_some(peer.uid)
 }

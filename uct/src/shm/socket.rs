@@ -16,7 +16,7 @@ use rustix::net::{
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::host::Host;
+use crate::host::{self, Host};
 
 /// Changes with the packets, the segment, the records and the doorbell.
 pub(super) const VERSION: u8 = 1;
@@ -143,7 +143,7 @@ impl Call {
             let socket = open()?;
             net::connect(&socket, &self.to)?;
             if let Some(user) = self.user
-                && net::sockopt::socket_peercred(&socket)?.uid.as_raw() != user
+                && host::peer_user(&socket) != Some(user)
             {
                 return Err(Errno::CONNREFUSED);
             }

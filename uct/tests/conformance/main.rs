@@ -7,6 +7,7 @@ mod harness;
 mod lending;
 mod lifetime;
 mod listeners;
+mod local;
 mod messages;
 mod neighbours;
 mod one_sided;

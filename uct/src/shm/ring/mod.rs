@@ -9,6 +9,11 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(all(test, loom))]
+mod orderings;
+#[cfg(test)]
+mod tests;
+
 use std::mem;
 use std::ops::{Deref, Range};
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};

@@ -1,0 +1,231 @@
+//! The ring against a deque, and against a peer that writes nonsense.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// A small ring for one thread. Any access out of bounds panics.
+#[derive(Clone)]
+struct Plain {
+    bytes: Rc<[Cell<u8>]>,
+    credit: Rc<Cell<u64>>,
+}
+
+impl Memory for Plain {
+    const MIN_SIZE: usize = 1024;
+    const MAX_SIZE: usize = 4096;
+    const MAX_BYTES: usize = 750;
+
+    type Bytes<'a> = Vec<u8>;
+
+    fn load(&self, at: usize, _: Ordering) -> u64 {
+        u64::from_ne_bytes(self.read(at..at + 8).try_into().unwrap())
+    }
+
+    fn store(&self, at: usize, word: u64, _: Ordering) {
+        self.write(at, &word.to_ne_bytes());
+    }
+
+    fn read(&self, range: Range<usize>) -> Vec<u8> {
+        self.bytes[range].iter().map(Cell::get).collect()
+    }
+
+    fn write(&self, at: usize, bytes: &[u8]) {
+        let cells = &self.bytes[at..at + bytes.len()];
+        cells
+            .iter()
+            .zip(bytes)
+            .for_each(|(cell, &byte)| cell.set(byte));
+    }
+
+    fn load_credit(&self, _: Ordering) -> u64 {
+        self.credit.get()
+    }
+
+    fn store_credit(&self, credit: u64, _: Ordering) {
+        self.credit.set(credit);
+    }
+
+    fn discard(&self, at: usize) {
+        self.bytes[at..].iter().for_each(|cell| cell.set(0));
+    }
+}
+
+struct Rig {
+    memory: Plain,
+    producer: Producer<Plain>,
+    consumer: Consumer<Plain>,
+    budget: Budget,
+    model: VecDeque<(Label, Vec<u8>)>,
+    /// Records that were taken since the last credit, each with its end.
+    lent: Vec<(usize, Vec<u8>)>,
+    count: u64,
+}
+
+impl Rig {
+    fn new(budget: usize) -> Self {
+        let memory = Plain {
+            bytes: vec![Cell::new(0); Plain::LAST + LINE].into(),
+            credit: Rc::default(),
+        };
+        Self {
+            producer: Producer::new(memory.clone()),
+            consumer: Consumer::new(memory.clone()),
+            memory,
+            budget: Budget::new(budget),
+            model: VecDeque::new(),
+            lent: Vec::new(),
+            count: 0,
+        }
+    }
+
+    fn push(&mut self, len: usize) -> Result<bool, Status> {
+        self.count += 1;
+        let (id, word) = (self.count as u8, !self.count);
+        let label = [Label::Message { id, word }, Label::Body][usize::from(id % 2)];
+        // Never zero, so that a stale byte would pass for a header.
+        let bytes: Vec<u8> = (0..len).map(|at| (at as u8).wrapping_add(id) | 1).collect();
+        let (first, second) = bytes.split_at(len / 3);
+        let pushed = self.producer.push_quickly(label, first, second)
+            || self.producer.push(label, first, second, &mut self.budget)?;
+        self.model.extend(pushed.then_some((label, bytes)));
+        Ok(pushed)
+    }
+
+    fn pop(&mut self) {
+        assert_eq!(self.consumer.is_empty(), self.model.is_empty());
+        let record = self.consumer.pop().unwrap();
+        assert_eq!(record, self.model.pop_front());
+        let end = self.consumer.head;
+        self.lent.extend(record.map(|(_, bytes)| (end, bytes)));
+    }
+
+    fn return_credit(&mut self, scrub: bool) {
+        for (end, bytes) in self.lent.drain(..) {
+            assert_eq!(self.memory.read(end - bytes.len()..end), bytes);
+        }
+        if scrub {
+            self.consumer.scrub();
+        }
+        self.consumer.return_credit();
+    }
+
+    /// Takes everything, and gives only the credit that was asked for.
+    fn drain(&mut self) {
+        loop {
+            if self.consumer.owes_credit() {
+                self.return_credit(false);
+            }
+            if self.model.is_empty() {
+                return;
+            }
+            self.pop();
+        }
+    }
+}
+
+fn lengths() -> impl Strategy<Value = usize> + Clone {
+    prop_oneof![0..=INLINE + 1, 0..=Plain::MAX_BYTES, Just(Plain::MAX_BYTES)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn it_behaves_like_a_deque(
+        budget in prop_oneof![Just(0), Just(2048), Just(1 << 20)],
+        steps in vec((0..16, lengths()), 0..600),
+    ) {
+        let mut rig = Rig::new(budget);
+        for (step, len) in steps {
+            match step {
+                0..=5 => _ = rig.push(len).unwrap(),
+                6..=9 => rig.pop(),
+                10 | 11 => rig.return_credit(step == 10),
+                12 => rig.producer.prepare(),
+                13 => rig.producer.shrink(&mut rig.budget),
+                14 => rig.drain(),
+                _ => {
+                    rig.drain();
+                    assert_eq!(rig.producer.is_waiting(), rig.producer.end_wait());
+                    assert!(rig.push(len).unwrap(), "lazy credit stalled an empty ring");
+                }
+            }
+            assert_eq!(rig.producer.growth() + rig.budget.left, budget);
+        }
+        rig.drain();
+    }
+
+    #[test]
+    fn no_header_leads_the_consumer_astray(
+        headers in vec((0..8u64, prop_oneof![0..800u64, any::<u64>()]), 1..200),
+    ) {
+        let mut rig = Rig::new(0);
+        for (low, len) in headers {
+            rig.memory.store(rig.consumer.head, low | len << 32, Relaxed);
+            match rig.consumer.pop() {
+                Ok(record) => assert!(record.is_none_or(|it| it.1.len() <= Plain::MAX_BYTES)),
+                Err(status) => assert_eq!(status, Status::Protocol),
+            }
+            rig.return_credit(true);
+        }
+    }
+
+    #[test]
+    fn no_credit_leads_the_producer_astray(steps in vec((0..200u64, lengths()), 1..200)) {
+        let mut rig = Rig::new(1 << 20);
+        for (credit, len) in steps {
+            rig.memory.credit.set(credit * 32);
+            assert!(matches!(rig.push(len), Ok(_) | Err(Status::Protocol)));
+            rig.producer.prepare();
+        }
+    }
+}
+
+#[test]
+fn malformed_records_and_credit_are_errors() {
+    let too_long = (Plain::MAX_BYTES as u64 + 1) << 32 | MESSAGE;
+    for header in [too_long, WRAP, WANTS_CREDIT, u64::MAX] {
+        let mut rig = Rig::new(0);
+        rig.memory.store(0, header, Relaxed);
+        assert_eq!(rig.consumer.pop(), Err(Status::Protocol), "{header:#x}");
+    }
+    for credit in [1, (Plain::LAST + LINE) as u64] {
+        let mut rig = Rig::new(0);
+        while rig.push(100).unwrap() {}
+        rig.memory.credit.set(credit);
+        assert_eq!(rig.push(100), Err(Status::Protocol), "{credit}");
+    }
+}
+
+#[test]
+fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
+    let mut rig = Rig::new(1 << 20);
+    for _ in 0..100 {
+        assert!(rig.push(8).unwrap());
+        rig.drain();
+    }
+    assert_eq!(rig.producer.growth(), 0);
+
+    for _ in 0..3 {
+        rig.drain();
+        while rig.push(8).unwrap() {}
+    }
+    rig.producer.shrink(&mut rig.budget);
+    assert_eq!(rig.producer.size, Plain::MAX_SIZE);
+
+    rig.drain();
+    rig.return_credit(false);
+    rig.producer.shrink(&mut rig.budget);
+    assert_eq!((rig.producer.growth(), rig.budget.left), (0, 1 << 20));
+}

@@ -1,0 +1,128 @@
+//! Cross-memory attach at the kernel's limits, and when the kernel says no.
+
+// Issues one-sided transfers.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use ucs::Status;
+use uct::{Block, MemoryType, Sent, Transfer};
+
+use crate::harness::{Child, End, Net, Subject, pattern};
+
+fn cma() -> Subject {
+    Subject::named("cma")
+}
+
+/// Reads the peer's `ranges`, one after the other, into `target`.
+fn get(
+    net: &mut Net,
+    end: End,
+    ranges: &[(usize, usize)],
+    target: &mut [u8],
+) -> Result<Sent, Status> {
+    assert_eq!(ranges.iter().map(|it| it.1).sum::<usize>(), target.len());
+    let mut next = target.as_mut_ptr().expose_provenance();
+    let block = |&(remote, len): &(usize, usize)| {
+        next += len;
+        let (local, remote) = (next - len, remote as u64);
+        Block { local, remote, len }
+    };
+    let blocks: Vec<Block> = ranges.iter().map(block).collect();
+    let transfer = Transfer {
+        blocks: &blocks,
+        memory: MemoryType::Host,
+        key: &[],
+        cookie: 0,
+    };
+    // SAFETY: the local blocks make up `target`, and the transfer ends within the call.
+    unsafe { net.iface(end).get(end.link, transfer) }
+}
+
+fn link() -> (Net, End) {
+    let mut net = Net::of(&cma(), 2);
+    let end = net.connect(0, &net.nodes[1].address());
+    (net, end)
+}
+
+#[test]
+fn a_list_may_be_longer_than_the_kernel_takes() {
+    let ((mut net, end), source) = (link(), pattern(1, 5000 * 7));
+    let start = source.as_ptr().expose_provenance();
+    let pieces = (0..5000).map(|index| (index * 7, index % 8));
+    let ranges: Vec<_> = pieces.clone().map(|(at, len)| (start + at, len)).collect();
+    let expected: Vec<u8> = pieces
+        .flat_map(|(at, len)| source[at..at + len].to_vec())
+        .collect();
+    let mut target = vec![0; expected.len()];
+    assert_eq!(get(&mut net, end, &ranges, &mut target), Ok(Sent::Done));
+    assert!(target == expected);
+}
+
+#[test]
+#[ignore = "needs 2 GiB of free memory"]
+fn a_block_may_be_longer_than_the_kernel_takes() {
+    let ((mut net, end), len) = (link(), (2 << 30) + 12_345);
+    let (mut source, mut target) = (vec![0u8; len], vec![0u8; len]);
+    let tail = pattern(1, 100_000);
+    source[len - tail.len()..].copy_from_slice(&tail);
+    let ranges = [(source.as_ptr().expose_provenance(), len)];
+    assert_eq!(get(&mut net, end, &ranges, &mut target), Ok(Sent::Done));
+    assert!(target.ends_with(&tail));
+}
+
+#[test]
+fn a_bad_address_midway_fails_only_that_transfer() {
+    let ((mut net, end), source) = (link(), [5u8; 8]);
+    let (good, mut target) = ((source.as_ptr().expose_provenance(), 8), [0; 16]);
+    for bad in [8, usize::MAX - 3] {
+        let result = get(&mut net, end, &[good, (bad, 8)], &mut target);
+        assert_eq!(result, Err(Status::OutOfRange));
+    }
+    assert_eq!(
+        get(&mut net, end, &[good, good], &mut target),
+        Ok(Sent::Done)
+    );
+    assert_eq!(target, [5; 16]);
+}
+
+#[test]
+fn a_live_process_id_does_not_stand_for_a_worker_that_is_gone() {
+    let ((mut net, end), source) = (link(), [5u8; 8]);
+    let address = net.nodes.pop().unwrap().address();
+    std::thread::sleep(Duration::from_millis(5));
+    let ranges = [(source.as_ptr().expose_provenance(), 8)];
+    let result = get(&mut net, end, &ranges, &mut [0; 8]);
+    assert_eq!(result, Err(Status::ConnectionReset));
+    let error = net.try_connect(0, &address).unwrap_err();
+    assert_eq!(error.status(), Status::Unreachable);
+}
+
+#[test]
+fn denial_is_reported_even_after_connecting() {
+    let mut child = Child::spawn(|parent| {
+        let (net, source) = (Net::of(&cma(), 1), [5u8; 8]);
+        parent.send(&net.nodes[0].address());
+        parent.send(&source.as_ptr().expose_provenance().to_ne_bytes());
+        parent.receive();
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        parent.send(&[]);
+        parent.receive();
+    });
+    let (mut net, address) = (Net::of(&cma(), 1), child.channel.receive());
+    let source = usize::from_ne_bytes(child.channel.receive().try_into().unwrap());
+    let end = net.connect(0, &address);
+    child.channel.send(&[]);
+    child.channel.receive();
+    // Root would be let in. This changes only the test's own thread.
+    let mut rights = capabilities(None).unwrap();
+    rights.effective.remove(CapabilitySet::SYS_PTRACE);
+    set_capabilities(None, rights).unwrap();
+
+    let result = get(&mut net, end, &[(source, 8)], &mut [0; 8]);
+    assert_eq!(result, Err(Status::AccessDenied));
+    let error = net.try_connect(0, &address).unwrap_err();
+    assert_eq!(error.status(), Status::AccessDenied, "{error}");
+}
