@@ -21,9 +21,9 @@ const MAX_EVENTS: usize = 1024;
 const MAX_BYTES: usize = 128 << 10;
 const BOARD_WORDS: usize = 256;
 const COST: Cost = Cost {
-    overhead: 10e-9,
+    overhead: 30e-9,
     latency: 0.0,
-    bandwidth: 25e9,
+    bandwidth: 20e9,
 };
 
 enum Event {
