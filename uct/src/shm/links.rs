@@ -24,9 +24,10 @@ pub(super) struct Links {
     pub channels: Slab<Channel>,
     pub budget: Budget,
     polled: Vec<Link>,
+    /// How many polls there have been.
     polls: u64,
     doorbell: Doorbell,
-    /// Whether any of the next three lists has entries.
+    /// Whether the next poll has loans to end, credit to return or links to report.
     has_chores: bool,
     /// Links that owe credit. It waits for the next poll if records are on loan or need an answer.
     owing: Vec<Link>,
