@@ -3,10 +3,45 @@
 //! An [`Engine`] takes no lock and runs no callback: it queues [`Event`]s, which its caller takes
 //! after the borrow has ended. This module changes with Ferrux and is not for applications.
 
-#[rustfmt::skip]
-mod outline;
+mod active;
+mod cancel;
+mod claim;
+mod config;
+mod context;
+mod cursor;
+mod direct;
+mod endpoint;
+mod engine;
+mod entry;
+mod flush;
+mod held;
+mod inbound;
+mod key;
+mod listener;
+mod matcher;
+mod outbound;
+mod packed;
+mod region;
+mod rendezvous;
+mod report;
+mod request;
+mod rma;
+mod select;
+mod stream;
+mod tag;
+mod timers;
 mod types;
+mod wire;
+mod wireup;
 
-pub use outline::*;
+pub use active::MAX_ACTIVE_HEADER;
+pub use config::tables;
+pub use context::{Context, Transport};
+pub use engine::Engine;
+pub use key::RemoteKey;
+pub use listener::ConnectionRequest;
+pub use packed::{LENGTH_PREFIX, packed_len};
+pub use region::Region;
+pub use report::{Choice, EndpointInfo, Operation};
 pub use types::*;
 pub use uct::{Block, MemoryType, Waker};

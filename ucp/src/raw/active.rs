@@ -1,0 +1,129 @@
+//! Active messages at their receiver. They are sent like tagged ones.
+
+use ucs::{Status, slab::Key};
+use uct::{Caps, Flow};
+
+use super::engine::{Core, Engine};
+use super::held::{Envelope, Place, Source};
+use super::inbound::Target;
+use super::{ActiveFlags, ActiveMessage, EndpointId, Event, Held, Iov, wire};
+
+/// The longest header of an active message. With any protocol header, it arrives whole.
+pub const MAX_ACTIVE_HEADER: usize =
+    uct::Attr::MIN_WHOLE - size_of::<wire::Offer>() - u8::MAX as usize;
+
+/// The word of an active message.
+#[inline]
+pub(super) fn word(id: u16, flags: ActiveFlags, header_len: usize) -> u64 {
+    u64::from(id) | u64::from(flags.bits()) << 16 | (header_len as u64) << 32
+}
+
+fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Status> {
+    bytes
+        .split_at_checked((word >> 32) as usize)
+        .ok_or(Status::Protocol)
+}
+
+fn range(bytes: &[u8]) -> Iov {
+    Iov {
+        address: bytes.as_ptr() as usize,
+        len: bytes.len(),
+    }
+}
+
+impl Engine {
+    /// Whether messages with this id always arrive held. Otherwise they may be lent, with no copy.
+    pub fn active_hold(&mut self, id: u16, hold: bool) {
+        match hold {
+            true => self.core.hold_ids.insert(id),
+            false => self.core.hold_ids.remove(&id),
+        };
+    }
+}
+
+impl Core {
+    fn raise(
+        &mut self,
+        from: Key,
+        word: u64,
+        (payload, header): (Iov, Iov),
+        held: Option<(Key, bool)>,
+    ) {
+        self.events.push_back(Event::Active(ActiveMessage {
+            id: word as u16,
+            from: EndpointId(from),
+            flags: ActiveFlags::from_bits_truncate((word >> 16) as u8),
+            header,
+            payload,
+            rendezvous: held.is_some_and(|held| held.1),
+            held: held.map(|held| Held(held.0)),
+        }));
+    }
+
+    pub fn raise_held(&mut self, key: Key) {
+        let message = &mut self.held[key];
+        message.place = Place::Claimed;
+        let (from, word, parts) = (message.from, message.word, message.expose(key));
+        let offered = matches!(message.source, Source::Offered(_));
+        self.raise(from, word, parts, Some((key, offered)));
+    }
+
+    pub fn active_arrived(
+        &mut self,
+        path: Key,
+        from: Key,
+        word: u64,
+        bytes: &[u8],
+    ) -> Result<Flow, Status> {
+        let (header, payload) = split_header(word, bytes)?;
+        let lends = self.ifaces[self.paths[path].iface.index()]
+            .attr
+            .caps
+            .contains(Caps::LENDS);
+        if lends && !self.hold_ids.contains(&(word as u16)) {
+            self.lent = true;
+            self.raise(from, word, (range(payload), range(header)), None);
+            return Ok(Flow::Borrow);
+        }
+        let key = self.hold_active(from, word, header, payload.len())?;
+        self.held[key].fill(payload);
+        self.raise_held(key);
+        Ok(Flow::Continue)
+    }
+
+    fn hold_active(
+        &mut self,
+        from: Key,
+        word: u64,
+        header: &[u8],
+        len: usize,
+    ) -> Result<Key, Status> {
+        let envelope = Envelope {
+            from,
+            word,
+            len,
+            ack: 0,
+            place: Place::Arriving,
+        };
+        self.hold(envelope, Source::Eager(0), len, Some(header))
+    }
+
+    pub fn long_active_arrived(
+        &mut self,
+        from: Key,
+        word: u64,
+        bytes: &[u8],
+    ) -> Result<Flow, Status> {
+        let (wire::Long { len, .. }, rest) = wire::split(bytes)?;
+        let (header, first) = split_header(word, rest)?;
+        let key = self.hold_active(from, word, header, len as usize)?;
+        let flow = self.receive(from, Target::Held(key), len, first);
+        flow.inspect_err(|&cause| self.lose(key, cause))
+    }
+
+    pub fn active_offered(&mut self, from: Key, word: u64, bytes: &[u8]) -> Result<(), Status> {
+        let key = self.hold_offer(from, word, Place::Arriving, bytes, true)?;
+        self.raise_held(key);
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! Ending a request early.
+
+use ucs::{Status, slab::Key};
+
+use super::engine::{Core, Engine};
+use super::flush::Wait;
+use super::request::{Op, Receive, Step};
+use super::timers::Timer;
+use super::{RequestId, wire};
+
+impl Engine {
+    /// Ends a request with [`Status::Canceled`], without waiting for the peer. If it is too late,
+    /// the request ends normally: a receive that has matched a message goes on, so that no message
+    /// is lost.
+    ///
+    /// The peer never receives part of a canceled message. A canceled put or atomic may have taken
+    /// effect, and so may a synchronous send whose payload had left.
+    pub fn cancel(&mut self, request: RequestId) {
+        self.abandon(request.0, Status::Canceled, false);
+        self.settle();
+    }
+
+    /// Cancels a request; if `firm`, even at the price of a message that it has matched.
+    pub(super) fn abandon(&mut self, key: Key, status: Status, firm: bool) {
+        let Some(request) = self.core.requests.get_mut(key) else {
+            return;
+        };
+        let (step, endpoint) = (request.step, request.endpoint);
+        let outgoing = endpoint.and_then(|key| self.core.endpoints.get(key)?.outgoing.as_ref());
+        let outgoing = outgoing
+            .filter(|outgoing| outgoing.request == key)
+            .map(|outgoing| outgoing.started);
+        match (&request.op, endpoint) {
+            _ if step == Step::Copying => {}
+            // The transport has a copy, and will send it.
+            _ if step == Step::Draining => {
+                if firm {
+                    self.core.finish(key, Ok(()));
+                }
+            }
+            (
+                &Op::Receive(Receive {
+                    posted: Some((pattern, _)),
+                    ..
+                }),
+                _,
+            ) if step == Step::Posted => {
+                self.core.receives.remove(pattern, key);
+                self.core.finish(key, Err(status));
+            }
+            (Op::Receive(_), Some(from)) if firm => self.core.drop_match(from, key, status),
+            (Op::Receive(_) | Op::Wait(Wait::Force), _) => {}
+            (Op::StreamReceive { .. }, Some(from)) => {
+                self.core.endpoints[from]
+                    .stream
+                    .receives
+                    .retain(|&other| other != key);
+                self.core.finish(key, Err(status));
+            }
+            (&Op::StreamSend { started }, _) if started || outgoing == Some(true) => {
+                self.core.detach(key)
+            }
+            (Op::Wait(Wait::Close), Some(owner)) => {
+                self.core.finish(key, Err(status));
+                self.core.force(owner);
+            }
+            (_, Some(to)) if outgoing.is_some() => match self.abort_outgoing(to) {
+                true => self.core.cut_short(key, status),
+                false => self.abandon(key, status, firm),
+            },
+            _ => self.core.cut_short(key, status),
+        }
+    }
+}
+
+impl Core {
+    /// Ends a request that is in no transport's hands.
+    pub fn cut_short(&mut self, key: Key, cause: Status) {
+        let Some(request) = self.requests.get(key) else {
+            return;
+        };
+        let result = match (&request.op, request.endpoint) {
+            (Op::Wait(Wait::Force), _) => Ok(()),
+            (Op::Send(send), Some(to)) => {
+                let announced = send.announced;
+                let withdrawn = self.withdraw(key);
+                if withdrawn && announced {
+                    self.tell(to, wire::id::RETRACT, key.to_bits(), &[]);
+                }
+                if withdrawn { Err(cause) } else { Ok(()) }
+            }
+            _ => Err(cause),
+        };
+        self.finish(key, result);
+    }
+
+    /// Ends a receive in the middle of its message, and tells a sender that is waiting.
+    fn drop_match(&mut self, from: Key, key: Key, status: Status) {
+        let request = &self.requests[key];
+        let Op::Receive(Receive { ack, offer, .. }) = request.op else {
+            return;
+        };
+        if self.is_exposed(request) {
+            return self.soon(Timer::Deadline(key));
+        }
+        let sender = offer
+            .and_then(|offer| self.held.get(offer))
+            .map_or(ack, |offer| offer.ack);
+        self.answer(from, sender, Err(Status::Canceled));
+        offer.into_iter().for_each(|offer| self.discard(offer));
+        self.finish(key, Err(status));
+    }
+
+    /// Completes a stream send that has begun, and goes on from a copy: a stream can have no hole.
+    fn detach(&mut self, key: Key) {
+        let request = &mut self.requests[key];
+        if request.cookie.is_some() && request.copy_rest(&self.context, &mut self.pool).is_ok() {
+            let (cookie, outcome) = (request.cookie.take(), request.outcome);
+            self.report(key, cookie, outcome);
+        }
+    }
+}

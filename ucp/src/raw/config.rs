@@ -1,0 +1,62 @@
+//! The protocols' settings.
+
+use ucs::config::{AllowList, Size, Table, TableInfo, Threshold};
+
+ucs::config_enum! {
+    /// How a rendezvous moves its payload.
+    pub enum Scheme {
+        /// Whatever is cheapest.
+        Auto = "auto" | "rkey_ptr",
+        /// The receiver reads it, where a lane allows.
+        Get = "get_zcopy" | "get_ppln",
+        /// The sender writes a share of it, where a lane allows.
+        Put = "put_zcopy" | "put_ppln",
+        /// It travels as messages.
+        Messages = "am",
+    }
+}
+
+ucs::config_enum! {
+    /// Whether endpoints print their protocol tables.
+    pub enum ProtoInfo {
+        /// They do not.
+        No = "n" | "no" | "off" | "0" | "false" | "auto",
+        /// They do.
+        Yes = "y" | "yes" | "on" | "1" | "true" | "used" | "*",
+    }
+}
+
+ucs::config_table! {
+    /// Protocols
+    pub struct ProtocolConfig {
+        prefix: "",
+        /// The transports to use, by name or alias; a leading ^ lists the ones to leave out.
+        TLS => transports: AllowList = "all",
+        /// The size from which messages wait for their receive instead of being sent at once.
+        RNDV_THRESH => rendezvous_from: Threshold = "auto",
+        /// How such a message moves: the receiver reads it (get_zcopy), both ends copy a share
+        /// (put_zcopy), or it travels through the message lane (am).
+        RNDV_SCHEME => scheme: Scheme = "auto",
+        /// The payload that a worker holds for messages that nobody has received yet. Past it,
+        /// senders keep their payloads until the receives are posted.
+        MAX_UNEXPECTED => max_unexpected: Size = "128M",
+        /// Print each distinct protocol table when an endpoint first uses it.
+        PROTO_INFO => print_tables: ProtoInfo = "n",
+    }
+}
+
+/// Every table of settings: the services', the protocols' and the transports'.
+pub fn tables() -> Vec<&'static TableInfo> {
+    let own = [
+        ucs::log::LogConfig::INFO,
+        ProtocolConfig::INFO,
+        ucs::mpool::PoolConfig::INFO,
+    ];
+    let mut tables = Vec::from(own);
+    for table in uct::registry::tables() {
+        if !tables.iter().any(|known| std::ptr::eq(*known, table)) {
+            tables.push(table);
+        }
+    }
+    tables
+}

@@ -1,0 +1,154 @@
+//! What the workers of a process share: settings, opened transports and mapped regions.
+
+use std::sync::Arc;
+
+use ucs::config::{AllowList, Settings};
+use ucs::mpool::PoolConfig;
+use ucs::{Error, Result, Status};
+use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, registry::COMPONENTS};
+
+use super::config::{ProtocolConfig, tables};
+use super::region::Regions;
+
+/// A transport of this build.
+pub struct Transport {
+    /// Its entry in the registry.
+    pub component: &'static Component,
+    /// Its memory domain, or why it is unavailable or excluded.
+    pub domain: Result<Arc<dyn MemoryDomain>>,
+}
+
+/// The state that workers share.
+pub struct Context {
+    pub(super) id: u64,
+    pub(super) config: ProtocolConfig,
+    pub(super) pool: PoolConfig,
+    pub(super) regions: Regions,
+    settings: Settings,
+    transports: Vec<Transport>,
+    /// The domains that serve device memory. Without any, no pointer is ever looked up.
+    devices: Vec<Arc<dyn MemoryDomain>>,
+}
+
+impl Context {
+    /// Checks the settings, starts logging, and opens the transports.
+    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        let tables = tables();
+        settings.check(&tables)?;
+        ucs::log::init(&settings.read()?);
+        settings.warn_unknown(&tables);
+        let config: ProtocolConfig = settings.read()?;
+        let transports = open_transports(&settings, &config.transports)?;
+        let domains = transports
+            .iter()
+            .filter_map(|transport| transport.domain.clone().ok());
+        let devices = domains.filter(|domain| domain.device_memory() != MemoryTypes::NONE);
+        Ok(Arc::new(Self {
+            id: u64::from_ne_bytes(uct::Worker::random()?),
+            pool: settings.read()?,
+            regions: Regions::default(),
+            devices: devices.collect(),
+            config,
+            settings,
+            transports,
+        }))
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Every transport of this build, in the registry's order.
+    pub fn transports(&self) -> &[Transport] {
+        &self.transports
+    }
+
+    /// The memory types that can be used here.
+    pub fn memory_types(&self) -> MemoryTypes {
+        let served = self
+            .devices
+            .iter()
+            .flat_map(|domain| domain.device_memory().iter());
+        served.fold(MemoryTypes::HOST, MemoryTypes::with)
+    }
+
+    /// The type of the memory at an address.
+    #[inline]
+    pub fn classify(&self, address: usize) -> MemoryType {
+        let mut domains = self.devices.iter();
+        domains
+            .find_map(|domain| domain.classify(address))
+            .unwrap_or_default()
+    }
+
+    /// The domain that copies and allocates this type of device memory.
+    pub(super) fn device(&self, memory: MemoryType) -> Result<&dyn MemoryDomain, Status> {
+        let mut domains = self.devices.iter();
+        let found = domains.find(|domain| domain.device_memory().contains(memory));
+        found.map(|domain| &**domain).ok_or(Status::Unsupported)
+    }
+}
+
+fn names(component: &Component) -> Vec<&'static str> {
+    [&[component.name], component.aliases].concat()
+}
+
+fn open_transports(settings: &Settings, allowed: &AllowList) -> Result<Vec<Transport>> {
+    let open = |&component: &&'static Component| {
+        let domain = match allowed.allows_any(&names(component)) {
+            true => (component.open)(settings),
+            false => Err(Error::new(Status::Unsupported, "left out by UCX_TLS")),
+        };
+        Transport { component, domain }
+    };
+    let transports: Vec<_> = COMPONENTS.iter().map(open).collect();
+
+    // A setting that a transport rejects is the user's mistake, not a missing device.
+    let mut failures = transports
+        .iter()
+        .filter_map(|transport| transport.domain.as_ref().err());
+    if let Some(error) = failures.find(|error| error.status() == Status::InvalidParam) {
+        return Err(error.clone());
+    }
+
+    let usable = || {
+        transports
+            .iter()
+            .filter(|transport| transport.domain.is_ok())
+    };
+    let mut missing = Vec::new();
+    if let AllowList::Only(wanted) = allowed {
+        for name in wanted {
+            let named = |transport: &Transport| {
+                names(transport.component)
+                    .iter()
+                    .any(|known| known.eq_ignore_ascii_case(name))
+            };
+            match transports.iter().find(|transport| named(transport)) {
+                _ if usable().any(named) => {}
+                Some(Transport {
+                    domain: Err(why), ..
+                }) => missing.push(format!("{name} ({why})")),
+                _ => missing.push(format!("{name} (no such transport)")),
+            }
+        }
+    }
+    let complaint = || {
+        let known: Vec<_> = COMPONENTS.iter().map(|component| component.name).collect();
+        let (missing, known) = (missing.join(", "), known.join(", "));
+        let missing = if missing.is_empty() {
+            "none is left"
+        } else {
+            &missing
+        };
+        format!("UCX_TLS names transports that are unavailable: {missing}; choose from {known}")
+    };
+    if usable().next().is_none() {
+        return Err(Error::new(Status::NoDevice, complaint()));
+    }
+    if !missing.is_empty() {
+        ucs::warn_once!("{}", complaint());
+    }
+    Ok(transports)
+}

@@ -1,0 +1,373 @@
+//! A position in a caller's buffer. Every access to callers' memory by the CPU goes through here.
+
+// Follows the pointers that callers vouched for in `Cursor::new`.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use ucs::Status;
+use uct::{Block, MemoryType};
+
+use super::{Context, Data, Iov, Packer};
+
+#[derive(Debug)]
+enum Shape {
+    Contiguous(usize),
+    Scattered(NonNull<[Iov]>),
+    Blocks(NonNull<[Block]>),
+    Packed(NonNull<dyn Packer>),
+}
+
+#[derive(Debug)]
+pub(super) struct Cursor {
+    shape: Shape,
+    memory: MemoryType,
+    len: usize,
+    offset: usize,
+    /// In a list: the piece that holds `offset`, and the offset at which that piece starts.
+    piece: usize,
+    piece_start: usize,
+}
+
+// SAFETY: as for `Data`, the caller vouched for use on whichever thread drives the engine.
+unsafe impl Send for Cursor {}
+
+impl Cursor {
+    pub const EMPTY: Self = Self::with(Shape::Contiguous(1), MemoryType::Host, 0);
+
+    #[inline]
+    const fn with(shape: Shape, memory: MemoryType, len: usize) -> Self {
+        Self {
+            shape,
+            memory,
+            len,
+            offset: 0,
+            piece: 0,
+            piece_start: 0,
+        }
+    }
+
+    /// # Safety
+    /// The memory, and any list or packer, must be valid and otherwise unused whenever the cursor
+    /// is used. It must be writable unless the cursor is only read.
+    #[inline]
+    pub unsafe fn new(context: &Context, data: Data) -> Self {
+        match data {
+            Data::Contiguous(Iov { len: 0, .. }, _) => Self::EMPTY,
+            Data::Contiguous(range, memory) => {
+                let memory = memory.unwrap_or_else(|| context.classify(range.address));
+                Self::with(Shape::Contiguous(range.address), memory, range.len)
+            }
+            Data::Scattered(list, memory) => Self::listed(context, Shape::Scattered(list), memory),
+            Data::Packed(mut packer) => {
+                // SAFETY: the caller's promise.
+                let len = unsafe { packer.as_mut() }.packed_len();
+                Self::with(Shape::Packed(packer), MemoryType::Host, len)
+            }
+        }
+    }
+
+    /// A cursor over the local sides of blocks.
+    ///
+    /// # Safety
+    /// As for [`Cursor::new`].
+    pub unsafe fn over(
+        context: &Context,
+        list: NonNull<[Block]>,
+        memory: Option<MemoryType>,
+    ) -> Self {
+        Self::listed(context, Shape::Blocks(list), memory)
+    }
+
+    fn listed(context: &Context, shape: Shape, memory: Option<MemoryType>) -> Self {
+        let mut cursor = Self::with(shape, MemoryType::Host, 0);
+        let pieces = || (0..).map_while(|index| cursor.piece_at(index));
+        let len = pieces().fold(0usize, |sum, piece| sum.saturating_add(piece.len));
+        if let Some(first) = pieces().find(|piece| piece.len > 0) {
+            cursor.memory = memory.unwrap_or_else(|| context.classify(first.address));
+        }
+        cursor.len = len;
+        cursor
+    }
+
+    fn piece_at(&self, index: usize) -> Option<Iov> {
+        match self.shape {
+            // SAFETY: the list is valid by the promise of `new`.
+            Shape::Scattered(list) => unsafe { list.as_ref() }.get(index).copied(),
+            _ => self.blocks()?.get(index).map(|block| Iov {
+                address: block.local,
+                len: block.len,
+            }),
+        }
+    }
+
+    pub fn blocks(&self) -> Option<&[Block]> {
+        // SAFETY: the list is valid by the promise of `over`.
+        if let Shape::Blocks(list) = self.shape {
+            Some(unsafe { list.as_ref() })
+        } else {
+            None
+        }
+    }
+
+    /// The first byte's address, if the buffer is one range.
+    #[inline]
+    pub fn address(&self) -> Option<usize> {
+        if let Shape::Contiguous(address) = self.shape {
+            Some(address)
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    pub fn memory(&self) -> MemoryType {
+        self.memory
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    #[inline]
+    pub fn left(&self) -> usize {
+        self.len - self.offset
+    }
+
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        self.offset += count.min(self.left());
+    }
+
+    pub fn rewind(&mut self) {
+        (self.offset, self.piece, self.piece_start) = (0, 0, 0);
+    }
+
+    /// The contiguous run at the cursor, up to `limit` bytes; none for a packer or at the end.
+    #[inline]
+    fn run(&mut self, limit: usize) -> Option<Iov> {
+        if let Shape::Contiguous(address) = self.shape {
+            let len = self.left().min(limit);
+            return (len > 0).then_some(Iov {
+                address: address + self.offset,
+                len,
+            });
+        }
+        loop {
+            let piece = self.piece_at(self.piece)?;
+            let skip = self.offset - self.piece_start;
+            if skip < piece.len {
+                let len = limit.min(piece.len - skip);
+                return (len > 0).then_some(Iov {
+                    address: piece.address + skip,
+                    len,
+                });
+            }
+            self.piece += 1;
+            self.piece_start += piece.len;
+        }
+    }
+
+    /// The next bytes in place, if the CPU can read them there. Does not advance.
+    #[inline]
+    pub fn peek(&mut self, limit: usize) -> Option<&[u8]> {
+        let run = self
+            .run(limit)
+            .filter(|_| self.memory == MemoryType::Host)?;
+        // SAFETY: the run lies in host memory that is readable by the promise of `new`.
+        Some(unsafe { slice::from_raw_parts(run.address as *const u8, run.len) })
+    }
+
+    /// The whole buffer, if it is one range of host memory.
+    #[inline]
+    pub fn whole(&mut self) -> Option<&[u8]> {
+        let address = self.address().filter(|_| self.memory == MemoryType::Host)?;
+        // SAFETY: the range is host memory that is readable by the promise of `new`.
+        Some(unsafe { slice::from_raw_parts(address as *const u8, self.len) })
+    }
+
+    /// The next bytes in place, if the CPU can write them there. Does not advance.
+    pub fn landing(&mut self, limit: usize) -> Option<&mut [u8]> {
+        let run = self
+            .run(limit)
+            .filter(|_| self.memory == MemoryType::Host)?;
+        // SAFETY: the run lies in host memory that is writable and ours by the promise of `new`.
+        Some(unsafe { slice::from_raw_parts_mut(run.address as *mut u8, run.len) })
+    }
+
+    /// Copies `bytes` into the buffer and advances.
+    #[inline]
+    pub fn write(&mut self, context: &Context, bytes: &[u8]) -> Result<(), Status> {
+        if bytes.len() > self.left() {
+            return Err(Status::Truncated);
+        }
+        let (Shape::Contiguous(address), MemoryType::Host) = (&self.shape, self.memory) else {
+            return self.scatter(context, bytes);
+        };
+        // SAFETY: the target is within a buffer that is writable by the promise of `new`.
+        unsafe {
+            ptr::copy(
+                bytes.as_ptr(),
+                (address + self.offset) as *mut u8,
+                bytes.len(),
+            )
+        };
+        self.offset += bytes.len();
+        Ok(())
+    }
+
+    fn scatter(&mut self, context: &Context, mut bytes: &[u8]) -> Result<(), Status> {
+        if let Shape::Packed(mut packer) = self.shape
+            && !bytes.is_empty()
+        {
+            // SAFETY: the packer is valid and ours by the promise of `new`.
+            unsafe { packer.as_mut() }.unpack(self.offset, bytes)?;
+            self.offset += bytes.len();
+        }
+        while let Some(run) = self.run(bytes.len()) {
+            // SAFETY: the run is writable by the promise of `new`, and no longer than `bytes`.
+            unsafe { context.copy_as(self.memory, run.address, bytes.as_ptr() as usize, run.len)? };
+            self.offset += run.len;
+            bytes = &bytes[run.len..];
+        }
+        Ok(())
+    }
+
+    /// Copies from the buffer and advances. Only a packer may fill less than all of `into`, and
+    /// then only before its last bytes.
+    #[inline]
+    pub fn read(&mut self, context: &Context, into: &mut [u8]) -> Result<usize, Status> {
+        let (Shape::Contiguous(address), MemoryType::Host) = (&self.shape, self.memory) else {
+            return self.gather(context, into);
+        };
+        let count = into.len().min(self.left());
+        // SAFETY: the source is within a buffer that is readable by the promise of `new`.
+        unsafe {
+            ptr::copy(
+                (address + self.offset) as *const u8,
+                into.as_mut_ptr(),
+                count,
+            )
+        };
+        self.offset += count;
+        Ok(count)
+    }
+
+    fn gather(&mut self, context: &Context, into: &mut [u8]) -> Result<usize, Status> {
+        let wanted = into.len().min(self.left());
+        let mut filled = 0;
+        while filled < wanted {
+            let room = &mut into[filled..wanted];
+            let count = if let Shape::Packed(mut packer) = self.shape {
+                // SAFETY: the packer is valid and ours by the promise of `new`.
+                unsafe { packer.as_mut() }
+                    .pack(self.offset, room)
+                    .min(room.len())
+            } else {
+                let run = self.run(room.len()).ok_or(Status::InvalidParam)?;
+                let target = room.as_mut_ptr() as usize;
+                // SAFETY: the run is readable by the promise of `new`, and no longer than `room`.
+                unsafe { context.copy_as(self.memory, target, run.address, run.len)? };
+                run.len
+            };
+            match count {
+                0 if filled > 0 && room.len() < self.left() => break,
+                0 => return Err(Status::InvalidParam),
+                _ => (filled, self.offset) = (filled + count, self.offset + count),
+            }
+        }
+        Ok(filled)
+    }
+}
+
+impl Context {
+    /// Copies between any types of memory, and waits for the end.
+    ///
+    /// # Safety
+    /// `source` must be readable and `target` writable for `len` bytes, without overlap.
+    pub unsafe fn copy(&self, target: usize, source: usize, len: usize) -> Result<(), Status> {
+        let memory = self.classify(target).max(self.classify(source));
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_as(memory, target, source, len) }
+    }
+
+    /// [`Context::copy`], where each side is host memory or of type `memory`.
+    unsafe fn copy_as(
+        &self,
+        memory: MemoryType,
+        to: usize,
+        from: usize,
+        len: usize,
+    ) -> Result<(), Status> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match memory {
+                _ if len == 0 => {}
+                MemoryType::Host => ptr::copy(from as *const u8, to as *mut u8, len),
+                _ => self.device(memory)?.copy(to, from, len)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Host memory that bytes pass through when the CPU cannot reach them in place.
+pub(super) struct Stage {
+    store: Store,
+    /// The part that holds bytes.
+    pub start: usize,
+    pub end: usize,
+}
+
+enum Store {
+    Heap(Box<[u8]>),
+    Pinned(Box<dyn uct::Allocation>),
+}
+
+impl Stage {
+    /// Small enough to stay in the cache.
+    const HEAP: usize = 64 << 10;
+    /// Large enough to hide the cost of starting a device copy.
+    const PINNED: usize = 1 << 20;
+    /// Every stage holds at least this much.
+    pub const MIN: usize = Self::HEAP;
+
+    pub fn new(context: &Context, memory: MemoryType) -> Self {
+        let device = context.device(memory).ok();
+        let store = match device.and_then(|it| it.allocate(MemoryType::Host, Self::PINNED).ok()) {
+            Some(pinned) => Store::Pinned(pinned),
+            None => Store::Heap(vec![0; Self::HEAP].into()),
+        };
+        Self {
+            store,
+            start: 0,
+            end: 0,
+        }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        matches!(self.store, Store::Pinned(_))
+    }
+
+    pub fn all(&mut self) -> &mut [u8] {
+        match &mut self.store {
+            Store::Heap(bytes) => bytes,
+            // SAFETY: the allocation is zeroed host memory of this length, and only ours.
+            Store::Pinned(pinned) => unsafe {
+                slice::from_raw_parts_mut(pinned.address() as *mut u8, Self::PINNED)
+            },
+        }
+    }
+
+    pub fn bytes(&mut self) -> &[u8] {
+        let filled = self.start..self.end;
+        &self.all()[filled]
+    }
+}

@@ -1,0 +1,369 @@
+//! One worker's state, and the loop that drives it.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use foldhash::{HashMap, HashSet};
+use ucs::mpool::{Buffer, BufferPool};
+use ucs::slab::{Key, Slab};
+use ucs::{Result, Status};
+use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
+
+use super::cursor::Stage;
+use super::endpoint::{Endpoint, Path};
+use super::held::Message;
+use super::listener::Caller;
+use super::matcher::{Receives, Unexpected};
+use super::region::Mapping;
+use super::request::Request;
+use super::select::Plan;
+use super::timers::Timer;
+use super::{Context, Event, Outcome, wire};
+
+/// The bytes that may be sent between two progress calls. It bounds the time of one call, and how
+/// far a sender can run before it hears that it is throttled.
+pub(super) const BUDGET: isize = 4 << 20;
+
+ucs::counters! {
+    /// What a worker has done.
+    pub struct EngineCounters {
+        /// Messages sent straight from the call.
+        short_sends,
+        /// Other messages sent without waiting for their receive.
+        eager_sends,
+        /// Messages offered for rendezvous.
+        offers,
+        /// Offers that this worker had sent as messages.
+        streamed_receives,
+        /// Bytes that this worker moved over one-sided lanes.
+        one_sided_bytes,
+        /// Tagged messages that arrived before their receive.
+        unexpected,
+        /// Times that a sender was told to hold back.
+        throttles,
+        /// Puts, gets and atomics that the target's worker had to carry out.
+        emulated_accesses,
+    }
+}
+
+/// An open interface.
+pub(super) struct Opened {
+    pub id: IfaceId,
+    pub attr: Attr,
+    pub name: &'static str,
+    pub code: u32,
+    pub domain: Arc<dyn MemoryDomain>,
+    /// False if `UCX_TLS` leaves it out, and it is open only for listeners and their clients.
+    pub listed: bool,
+}
+
+/// Work that a handler leaves until the transports are free again.
+pub(super) enum Chore {
+    CloseLink(IfaceId, Link),
+    /// Learn an endpoint's lanes from its peer's address.
+    Meet(Key, Vec<u8>),
+    /// Report a client that reached a listener over this path.
+    Announce(Key, Caller),
+    /// Fetch a matched offer.
+    Fetch(Key),
+    /// Write part of this send's payload to its receiver, whose key is in the buffer.
+    Help(Key, wire::Help, Buffer),
+    Cancel(Key, Status),
+    /// Everything that this flush, fence or close waited for is over.
+    Waited(Key),
+}
+
+/// Everything but the transports, so that it can be their sink.
+pub(super) struct Core {
+    pub context: Arc<Context>,
+    pub ifaces: Vec<Opened>,
+    pub paths: Slab<Path>,
+    pub endpoints: Slab<Endpoint>,
+    pub requests: Slab<Request>,
+    pub held: Slab<Message>,
+    pub receives: Receives,
+    pub unexpected: Unexpected,
+    pub pool: BufferPool,
+    pub stages: Vec<Stage>,
+    pub events: VecDeque<Event>,
+    pub chores: VecDeque<Chore>,
+    /// Endpoints with something to send or to conclude.
+    pub busy: VecDeque<Key>,
+    /// Endpoints whose peers were told to hold back.
+    pub throttling: Vec<Key>,
+    /// Endpoints with stream data that `stream_poll` has not reported.
+    pub readable: VecDeque<Key>,
+    pub timers: BinaryHeap<Reverse<(Instant, Timer)>>,
+    pub plans: Vec<Arc<Plan>>,
+    /// Endpoints by peer worker and serial number, which is how the two ends find each other.
+    pub pairs: HashMap<(u64, u64), Key>,
+    /// How many endpoints were made to each peer worker.
+    pub connects: HashMap<u64, u64>,
+    /// Clients that wait for a server, by ticket.
+    pub tickets: HashMap<u64, Key>,
+    /// Active-message ids whose messages are never lent.
+    pub hold_ids: HashSet<u16>,
+    /// The region that peers used last.
+    pub recent_region: Weak<Mapping>,
+    /// Each listener and its cookie.
+    pub listeners: Vec<(Key, u64)>,
+    pub scratch: Vec<Key>,
+    /// The request that is being posted, and its outcome if it is over already.
+    pub posting: Option<(Key, Option<Outcome>)>,
+    pub budget: isize,
+    /// Rises with every request that needs a place in an order.
+    pub order: u64,
+    pub fences: u64,
+    /// Whether an event points into a transport's memory.
+    pub lent: bool,
+    /// Whether an answer sits in a transport's batch, where the peer would wait for it.
+    pub unpushed: bool,
+    pub armed: bool,
+    pub counters: EngineCounters,
+}
+
+/// A worker's protocols and transports.
+///
+/// Events may be queued by any `&mut` call. Dropping it ends all use of callers' buffers.
+pub struct Engine {
+    pub(super) net: uct::Worker,
+    pub(super) core: Core,
+}
+
+impl Engine {
+    /// Opens an interface on each of the context's transports.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let core = Core {
+            context: Arc::clone(context),
+            ifaces: Vec::new(),
+            paths: Slab::new(),
+            endpoints: Slab::new(),
+            requests: Slab::new(),
+            held: Slab::new(),
+            receives: Receives::new(),
+            unexpected: Unexpected::new(),
+            pool: BufferPool::new(&context.pool),
+            stages: Vec::new(),
+            events: VecDeque::new(),
+            chores: VecDeque::new(),
+            busy: VecDeque::new(),
+            throttling: Vec::new(),
+            readable: VecDeque::new(),
+            timers: BinaryHeap::new(),
+            plans: Vec::new(),
+            pairs: HashMap::default(),
+            connects: HashMap::default(),
+            tickets: HashMap::default(),
+            hold_ids: HashSet::default(),
+            recent_region: Weak::new(),
+            listeners: Vec::new(),
+            scratch: Vec::new(),
+            posting: None,
+            budget: BUDGET,
+            order: 0,
+            fences: 0,
+            lent: false,
+            unpushed: false,
+            armed: false,
+            counters: EngineCounters::default(),
+        };
+        let mut engine = Self {
+            net: uct::Worker::new()?,
+            core,
+        };
+        for transport in context.transports() {
+            if let Ok(domain) = &transport.domain {
+                engine.open(transport.component.name, Arc::clone(domain), true)?;
+            }
+        }
+        Ok(engine)
+    }
+
+    pub(super) fn open(
+        &mut self,
+        name: &'static str,
+        domain: Arc<dyn MemoryDomain>,
+        listed: bool,
+    ) -> Result<IfaceId> {
+        let id = self.net.open(&domain)?;
+        let (attr, code) = (self.net[id].attr(), wire::transport_code(name));
+        self.core.ifaces.push(Opened {
+            id,
+            attr,
+            name,
+            code,
+            domain,
+            listed,
+        });
+        Ok(id)
+    }
+
+    /// The context that it belongs to.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.core.context
+    }
+
+    /// Its random identity.
+    pub fn id(&self) -> u64 {
+        self.net.id()
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> &dyn ucs::Counters {
+        &self.core.counters
+    }
+
+    /// Does a bounded amount of work. Returns non-zero if anything happened or events wait.
+    ///
+    /// Lent active messages end here and in [`arm`](Self::arm), so call neither from their handlers.
+    #[inline]
+    pub fn progress(&mut self) -> usize {
+        let core = &mut self.core;
+        if core.lent && !core.events.is_empty() {
+            return core.events.len();
+        }
+        (core.lent, core.armed, core.budget) = (false, false, BUDGET);
+        let mut happened = self.net.progress(core);
+        if core.has_work() || !core.timers.is_empty() || !core.throttling.is_empty() {
+            happened += self.catch_up();
+        }
+        happened.max(self.core.events.len())
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self) -> usize {
+        self.core.relieve();
+        self.fire_timers();
+        self.advance();
+        usize::from(self.core.budget != BUDGET)
+    }
+
+    /// Does the chores, and sends what can be sent.
+    pub(super) fn advance(&mut self) {
+        loop {
+            while let Some(chore) = self.core.chores.pop_front() {
+                self.perform(chore);
+            }
+            // Starting one further on each time shares the budget fairly.
+            if let Some(first) = self.core.busy.pop_front() {
+                self.core.busy.push_back(first);
+            }
+            for _ in 0..self.core.busy.len() {
+                let Some(key) = self.core.busy.pop_front() else {
+                    break;
+                };
+                if self.pump(key) {
+                    self.core.busy.push_back(key);
+                } else if let Some(endpoint) = self.core.endpoints.get_mut(key) {
+                    endpoint.listed_busy = false;
+                }
+            }
+            if self.core.chores.is_empty() {
+                break;
+            }
+        }
+        self.push_answers();
+    }
+
+    pub(super) fn push_answers(&mut self) {
+        if std::mem::take(&mut self.core.unpushed) {
+            self.core
+                .ifaces
+                .iter()
+                .for_each(|iface| self.net[iface.id].push());
+        }
+    }
+
+    fn perform(&mut self, chore: Chore) {
+        match chore {
+            Chore::CloseLink(iface, link) => self.net[iface].close(link),
+            Chore::Meet(endpoint, address) => self.meet(endpoint, &address),
+            Chore::Announce(path, caller) => self.announce(path, caller),
+            Chore::Fetch(offer) => self.fetch(offer),
+            Chore::Help(request, help, key) => {
+                self.help(request, help, &key);
+                self.core.pool.put(key);
+            }
+            Chore::Cancel(request, status) => self.abandon(request, status, true),
+            Chore::Waited(request) => self.core.waited(request),
+        }
+    }
+
+    /// Ends a call that may have left work: does it, and wakes a sleeper that has more.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if self.core.has_work() {
+            self.advance();
+        }
+        self.rouse();
+    }
+
+    /// What was armed no longer covers everything that can happen.
+    #[inline]
+    pub(super) fn rouse(&mut self) {
+        if std::mem::take(&mut self.core.armed) {
+            self.net.waker().wake();
+        }
+    }
+
+    /// The oldest event.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.core.events.pop_front()
+    }
+
+    /// Prepares to sleep until [`fd`](Self::fd) is readable. Returns false if the caller must
+    /// progress first, or was woken. A later call that needs progress makes `fd` readable.
+    pub fn arm(&mut self) -> bool {
+        self.core.relieve();
+        self.advance();
+        if !self.core.events.is_empty() || self.core.budget <= 0 {
+            return false;
+        }
+        self.core.armed = self.net.arm(self.core.until_next_timer());
+        self.core.armed
+    }
+
+    /// The descriptor to sleep on.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.net.fd()
+    }
+
+    /// A handle that ends the sleep from any thread.
+    pub fn waker(&self) -> Waker {
+        self.net.waker()
+    }
+}
+
+impl Core {
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.chores.is_empty() || !self.busy.is_empty()
+    }
+
+    #[inline]
+    pub fn next_order(&mut self) -> u64 {
+        self.order += 1;
+        self.order
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A device or a peer may still be copying to or from a caller's buffer.
+        let keys: Vec<Key> = self.core.endpoints.keys().collect();
+        keys.iter()
+            .for_each(|&key| self.core.endpoints[key].forcing = true);
+        while self.core.is_copying(None) {
+            self.core.events.clear();
+            self.progress();
+            std::thread::yield_now();
+        }
+        // This withdraws our offers, so that no peer goes on reading.
+        keys.iter()
+            .for_each(|&key| self.core.fail(key, Status::Canceled));
+    }
+}

@@ -1,0 +1,210 @@
+//! The calls that take a caller's buffer.
+//!
+//! # Safety
+//! They share one contract. The buffer, and any list or packer that describes it, must be valid
+//! and left alone until the operation completes or the engine is dropped. An operation that
+//! receives needs it writable.
+
+// Turns callers' addresses into cursors.
+#![allow(unsafe_code, clippy::missing_safety_doc)]
+
+use std::ptr::NonNull;
+
+use ucs::{Status, mpool::BufferPool, slab::Key};
+use uct::{Block, MemoryType};
+
+use super::active::{self, MAX_ACTIVE_HEADER};
+use super::cursor::Cursor;
+use super::matcher::Pattern;
+use super::request::{Outbound, Request, Verb};
+use super::wire::id;
+use super::{ActiveFlags, Context, Data, EndpointId, Engine, Held, Posted, PutOptions, RemoteKey};
+
+impl Engine {
+    /// Sends a tagged message.
+    #[inline]
+    pub unsafe fn tag_send(&mut self, to: EndpointId, tag: u64, data: Data, cookie: u64) -> Posted {
+        // SAFETY: the module's contract.
+        let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
+        cursor
+            .whole()
+            .and_then(|bytes| self.send_short(to.0, id::TAG, tag, [&[], bytes], cookie))
+            .unwrap_or_else(|| {
+                self.post_send(to.0, Outbound::new(tag, None, false), &[], cursor, cookie)
+            })
+    }
+
+    /// Sends a tagged message, and completes only once it has been matched.
+    pub unsafe fn tag_send_sync(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        data: Data,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.post_send(to.0, Outbound::new(tag, None, true), &[], cursor, cookie)
+    }
+
+    /// Receives the oldest message whose tag equals `tag` in the bits of `mask`.
+    #[inline]
+    pub unsafe fn tag_recv(&mut self, tag: u64, mask: u64, data: Data, cookie: u64) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.post_receive(Pattern::new(tag, mask), cursor, cookie)
+    }
+
+    /// Receives a message that a probe removed.
+    pub unsafe fn tag_recv_probed(&mut self, message: Held, data: Data, cookie: u64) -> Posted {
+        if self.core.claimed(message).is_none() {
+            return Err(Status::InvalidParam).into();
+        }
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.receive_held(message.0, None, cursor, cookie)
+    }
+
+    /// Sends an active message. The header is copied if need be.
+    #[inline]
+    pub unsafe fn active_send(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        header: &[u8],
+        data: Data,
+        flags: ActiveFlags,
+        cookie: u64,
+    ) -> Posted {
+        if header.len() > MAX_ACTIVE_HEADER {
+            return Err(Status::ExceedsLimit).into();
+        }
+        // SAFETY: the module's contract.
+        let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
+        let word = active::word(id, flags, header.len());
+        cursor
+            .whole()
+            .filter(|_| !flags.contains(ActiveFlags::RENDEZVOUS))
+            .and_then(|bytes| self.send_short(to.0, id::ACTIVE, word, [header, bytes], cookie))
+            .unwrap_or_else(|| {
+                self.post_send(
+                    to.0,
+                    Outbound::new(word, Some(flags), false),
+                    header,
+                    cursor,
+                    cookie,
+                )
+            })
+    }
+
+    /// Moves a held active message's payload into `data`, and releases the message.
+    pub unsafe fn active_recv(&mut self, message: Held, data: Data, cookie: u64) -> Posted {
+        // SAFETY: the module's contract.
+        unsafe { self.tag_recv_probed(message, data, cookie) }
+    }
+
+    /// Appends bytes to the endpoint's stream.
+    #[inline]
+    pub unsafe fn stream_send(&mut self, to: EndpointId, data: Data, cookie: u64) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.post_stream_send(to.0, cursor, cookie)
+    }
+
+    /// Receives a non-zero multiple of `granule` bytes; the buffer's length waits for all of it.
+    /// At the stream's end it fails with [`Status::ConnectionReset`], and the bytes so far.
+    pub unsafe fn stream_recv(
+        &mut self,
+        from: EndpointId,
+        data: Data,
+        granule: usize,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.post_stream_receive(from.0, cursor, granule, cookie)
+    }
+
+    /// Writes to a peer's region.
+    #[inline]
+    pub unsafe fn put(
+        &mut self,
+        to: EndpointId,
+        data: Data,
+        remote: u64,
+        key: &RemoteKey,
+        options: PutOptions,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.access(to.0, Verb::Put(options), cursor, remote, key, cookie)
+    }
+
+    /// Reads from a peer's region.
+    #[inline]
+    pub unsafe fn get(
+        &mut self,
+        from: EndpointId,
+        data: Data,
+        remote: u64,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::new(&self.core.context, data) };
+        self.access(from.0, Verb::Get, cursor, remote, key, cookie)
+    }
+
+    /// Writes many blocks as one request. If any is out of range, none is touched.
+    pub unsafe fn put_list(
+        &mut self,
+        to: EndpointId,
+        blocks: NonNull<[Block]>,
+        memory: Option<MemoryType>,
+        key: &RemoteKey,
+        options: PutOptions,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::over(&self.core.context, blocks, memory) };
+        self.access(to.0, Verb::Put(options), cursor, 0, key, cookie)
+    }
+
+    /// Reads many blocks as one request. If any is out of range, none is touched.
+    pub unsafe fn get_list(
+        &mut self,
+        from: EndpointId,
+        blocks: NonNull<[Block]>,
+        memory: Option<MemoryType>,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Posted {
+        // SAFETY: the module's contract.
+        let cursor = unsafe { Cursor::over(&self.core.context, blocks, memory) };
+        self.access(from.0, Verb::Get, cursor, 0, key, cookie)
+    }
+}
+
+impl Held {
+    /// The handle of a held payload or stream chunk.
+    ///
+    /// # Safety
+    /// `address` must be that payload's, and the payload must not have been released.
+    pub unsafe fn from_payload(address: usize) -> Option<Self> {
+        // SAFETY: `Message::expose` stored the handle just ahead of the payload.
+        Key::from_bits(unsafe { (address as *const u64).sub(1).read_unaligned() }).map(Self)
+    }
+}
+
+impl Request {
+    /// Frees the caller's buffer, by going on from a copy of what is left of it.
+    pub fn copy_rest(&mut self, context: &Context, pool: &mut BufferPool) -> Result<(), Status> {
+        let copy = self.owned.insert(pool.get(self.cursor.left())?);
+        self.cursor.read(context, copy)?;
+        // SAFETY: the copy's address is stable, and the request keeps it as long as the cursor.
+        self.cursor =
+            unsafe { Cursor::new(context, Data::host(copy.as_mut_ptr() as usize, copy.len())) };
+        Ok(())
+    }
+}

@@ -1,0 +1,372 @@
+//! Receiving: dispatch of the transports' events, and payloads that arrive in pieces.
+
+use ucs::{Status, slab::Key};
+use uct::{Flow, IfaceId, Link, MemoryType, Message, Sink};
+
+use super::cursor::Stage;
+use super::endpoint::Path;
+use super::engine::{Chore, Core};
+use super::outbound::take_stage;
+use super::request::{Op, Request, Step, Verb};
+use super::wire::{self, id};
+
+/// Where a payload goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Target {
+    #[default]
+    Nowhere,
+    Request(Key),
+    Held(Key),
+    Stream,
+}
+
+/// The payload that an endpoint is receiving.
+#[derive(Default)]
+pub(super) struct Inbound {
+    pub target: Target,
+    pub left: usize,
+    /// Gathers the pieces for device memory, where each copy is costly.
+    stage: Option<Stage>,
+}
+
+impl Request {
+    /// Whether its buffer may be written. If not, the payload is dropped.
+    fn takes_payload(&mut self) -> bool {
+        if let Op::Land(Ok(mapping), _) = &self.op
+            && !mapping.is_valid()
+        {
+            self.note(Err(Status::InvalidKey));
+        }
+        self.outcome.result.is_ok()
+    }
+}
+
+impl Core {
+    /// Starts a payload of `len` bytes with its first piece.
+    pub fn receive(
+        &mut self,
+        from: Key,
+        target: Target,
+        len: u64,
+        first: &[u8],
+    ) -> Result<Flow, Status> {
+        let inbound = &mut self.endpoints[from].inbound;
+        if inbound.left > 0 {
+            return Err(Status::Protocol);
+        }
+        (inbound.target, inbound.left) = (target, len as usize);
+        self.feed(from, first)
+    }
+
+    fn feed(&mut self, from: Key, mut bytes: &[u8]) -> Result<Flow, Status> {
+        let inbound = &mut self.endpoints[from].inbound;
+        inbound.left = inbound
+            .left
+            .checked_sub(bytes.len())
+            .ok_or(Status::Protocol)?;
+        match inbound.target {
+            Target::Request(key) => match self.requests.get_mut(key) {
+                Some(request) if request.cursor.memory() != MemoryType::Host => {
+                    let memory = request.cursor.memory();
+                    let stage = || take_stage(&mut self.stages, &self.context, memory);
+                    let stage = inbound.stage.get_or_insert_with(stage);
+                    loop {
+                        let end = stage.end;
+                        let room = &mut stage.all()[end..];
+                        let count = room.len().min(bytes.len());
+                        room[..count].copy_from_slice(&bytes[..count]);
+                        (stage.end, bytes) = (end + count, &bytes[count..]);
+                        if stage.end == stage.all().len() || inbound.left == 0 {
+                            store(request, &self.context, stage.bytes());
+                            stage.end = 0;
+                        }
+                        if bytes.is_empty() {
+                            break;
+                        }
+                    }
+                }
+                Some(request) => store(request, &self.context, bytes),
+                None => {}
+            },
+            Target::Held(key) => self
+                .held
+                .get_mut(key)
+                .into_iter()
+                .for_each(|it| it.fill(bytes)),
+            Target::Stream => self.stream_bytes(from, bytes)?,
+            Target::Nowhere => {}
+        }
+        Ok(self.after_piece(from))
+    }
+
+    fn after_piece(&mut self, from: Key) -> Flow {
+        if self.endpoints[from].inbound.left > 0 {
+            return Flow::Continue;
+        }
+        match self.end_payload(from) {
+            Target::Request(key) => self.payload_received(from, key),
+            Target::Held(key) => self.held_complete(key),
+            Target::Stream if self.endpoints[from].stream.receives.is_empty() => Flow::Pause,
+            _ => Flow::Continue,
+        }
+    }
+
+    pub fn end_payload(&mut self, from: Key) -> Target {
+        let Inbound { target, stage, .. } = std::mem::take(&mut self.endpoints[from].inbound);
+        self.stages.extend(stage);
+        target
+    }
+
+    fn payload_received(&mut self, from: Key, key: Key) -> Flow {
+        let Some(request) = self.requests.get_mut(key) else {
+            return Flow::Continue;
+        };
+        match request.op {
+            Op::Receive(ref receive) => {
+                let ack = receive.ack;
+                self.answer(from, ack, Ok(0));
+                self.finish(key, Ok(()));
+                return self.after_match();
+            }
+            Op::Land(_, header) => {
+                let result = request.outcome.result;
+                self.finish(key, Ok(()));
+                if let Err(cause) = self.put_landed(from, &header, result) {
+                    self.fail(from, cause);
+                }
+            }
+            _ if request.cursor.left() == 0 || request.outcome.result.is_err() => {
+                self.finish(key, Ok(()))
+            }
+            _ => {}
+        }
+        Flow::Continue
+    }
+
+    fn dispatch(&mut self, path: Key, from: Key, message: Message<'_>) -> Result<Flow, Status> {
+        let Message { id, word, bytes } = message;
+        match id {
+            id::TAG_LONG => return self.long_tag_arrived(from, word, bytes),
+            id::TAG_OFFER => return self.tag_offered(from, word, bytes),
+            id::ACTIVE => return self.active_arrived(path, from, word, bytes),
+            id::ACTIVE_LONG => return self.long_active_arrived(from, word, bytes),
+            id::STREAM => return self.receive(from, Target::Stream, word, bytes),
+            id::DATA => return self.data_arrived(from, word, bytes),
+            id::PUT => return self.put_arrived(from, word, bytes),
+            id::ACTIVE_OFFER => self.active_offered(from, word, bytes)?,
+            id::STREAM_WANT => self.stream_wanted(from, word),
+            id::ACK => self.acknowledged(from, word, wire::split(bytes)?.0),
+            id::PULL => self.pulled(from, word, wire::split(bytes)?.0),
+            id::HELP => self.help_wanted(from, word, bytes)?,
+            id::HELPED => self.helped(from, word, wire::split(bytes)?.0),
+            id::RETRACT => self.retracted(from, word),
+            id::ABORT => self.aborted(from),
+            id::THROTTLE => self.throttled(from, word != 0),
+            id::GET => self.get_arrived(from, word, wire::split(bytes)?.0),
+            id::ATOMIC => self.atomic_arrived(from, word, bytes)?,
+            id::PING => self.answer(from, word, Ok(0)),
+            id::REFUSED => self.endpoints[from].waits.refuse(wire::decode(word)),
+            id::BYE => self.peer_closed(from),
+            _ => self.server_answered(from, message)?,
+        }
+        Ok(Flow::Continue)
+    }
+
+    fn acknowledged(&mut self, from: Key, request: u64, ack: wire::Ack) {
+        let Some((key, request)) = self.named(from, request) else {
+            return;
+        };
+        match wire::decode(ack.status) {
+            result
+                if request.step == Step::Awaiting
+                    && !matches!(request.op, Op::Receive(_) | Op::Wait(_)) =>
+            {
+                request.outcome.word = ack.value;
+                self.finish(key, result);
+            }
+            // The receiver gave up, or the target refused, while we were still sending.
+            Err(status) => self.chores.push_back(Chore::Cancel(key, status)),
+            Ok(()) => {}
+        }
+    }
+
+    /// A payload that we asked for, by a get or for an offer.
+    fn data_arrived(&mut self, from: Key, request: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let (len, first) = wire::split::<u64>(bytes)?;
+        let target = match self.named(from, request) {
+            Some((key, request)) => {
+                match &mut request.op {
+                    Op::Access(access)
+                        if matches!(access.verb, Verb::Get) && request.step != Step::Copying => {}
+                    Op::Receive(receive)
+                        if request.step == Step::Awaiting && len == request.outcome.len as u64 =>
+                    {
+                        let offer = receive.offer.take().ok_or(Status::Protocol)?;
+                        request.step = Step::Landing;
+                        self.discard(offer);
+                    }
+                    _ => return Err(Status::Protocol),
+                }
+                Target::Request(key)
+            }
+            None => Target::Nowhere,
+        };
+        self.receive(from, target, len, first)
+    }
+
+    /// The sender gave up on the payload under way.
+    fn aborted(&mut self, from: Key) {
+        match self.end_payload(from) {
+            Target::Request(key) => self.unmatch(key),
+            Target::Held(key) => self.lose(key, Status::Canceled),
+            Target::Stream => self.fail(from, Status::Protocol),
+            Target::Nowhere => {}
+        }
+    }
+
+    /// The path that a token names, and its endpoint.
+    #[inline]
+    fn sender(&self, token: u64) -> Option<(Key, Option<Key>)> {
+        let path = Key::from_bits(token)?;
+        Some((path, self.paths.get(path)?.endpoint))
+    }
+
+    #[inline]
+    fn or_fail(&mut self, from: Key, result: Result<Flow, Status>) -> Flow {
+        result.unwrap_or_else(|cause| {
+            ucs::warn!("dropping a peer: {cause}");
+            self.fail(from, cause);
+            Flow::Pause
+        })
+    }
+}
+
+fn store(request: &mut Request, context: &super::Context, bytes: &[u8]) {
+    if request.takes_payload() {
+        let result = request.cursor.write(context, bytes);
+        request.note(result);
+    }
+}
+
+impl Sink for Core {
+    fn accepted(&mut self, iface: IfaceId, link: Link, listener: Option<u64>) -> u64 {
+        self.paths
+            .insert(Path {
+                iface,
+                link,
+                endpoint: None,
+                listener,
+            })
+            .to_bits()
+    }
+
+    fn message(&mut self, token: u64, message: Message<'_>) -> Flow {
+        let (from, result) = match self.sender(token) {
+            Some((_, Some(from))) if message.id == id::TAG => {
+                (from, self.tag_arrived(from, message.word, message.bytes))
+            }
+            Some((path, Some(from))) => (from, self.dispatch(path, from, message)),
+            Some((path, None)) => return self.introduced(path, message),
+            None => return Flow::Pause,
+        };
+        self.or_fail(from, result)
+    }
+
+    fn body(&mut self, token: u64, bytes: &[u8]) -> Flow {
+        let Some((_, Some(from))) = self.sender(token) else {
+            return Flow::Pause;
+        };
+        let result = self.feed(from, bytes);
+        self.or_fail(from, result)
+    }
+
+    fn landing(&mut self, token: u64) -> Option<&mut [u8]> {
+        let from = self.sender(token)?.1?;
+        let endpoint = &mut self.endpoints[from];
+        let Inbound {
+            target,
+            left,
+            stage,
+        } = &mut endpoint.inbound;
+        let room = match *target {
+            Target::Request(_) if stage.is_some() => {
+                let stage = stage.as_mut()?;
+                let end = stage.end;
+                &mut stage.all()[end..]
+            }
+            Target::Request(key) => {
+                let request = self.requests.get_mut(key)?;
+                request.takes_payload().then_some(())?;
+                request.cursor.landing(*left)?
+            }
+            Target::Held(key) => self.held.get_mut(key)?.room(),
+            Target::Stream => self
+                .requests
+                .get_mut(*endpoint.stream.receives.front()?)?
+                .cursor
+                .landing(*left)?,
+            Target::Nowhere => return None,
+        };
+        let len = room.len().min(*left);
+        (len > 0).then_some(&mut room[..len])
+    }
+
+    fn landed(&mut self, token: u64, len: usize) -> Flow {
+        let Some((_, Some(from))) = self.sender(token) else {
+            return Flow::Pause;
+        };
+        let inbound = &mut self.endpoints[from].inbound;
+        inbound.left -= len;
+        match (inbound.target, &mut inbound.stage) {
+            (Target::Request(_), Some(stage)) => {
+                stage.end += len;
+                let result = self.feed(from, &[]);
+                return self.or_fail(from, result);
+            }
+            (Target::Request(key), None) => self.requests[key].cursor.advance(len),
+            (Target::Held(key), _) => self.held[key].filled(len),
+            (Target::Stream, _) => self.stream_landed(from, len),
+            (Target::Nowhere, _) => {}
+        }
+        self.after_piece(from)
+    }
+
+    fn drained(&mut self, token: u64) {
+        let Some((_, Some(from))) = self.sender(token) else {
+            return;
+        };
+        let mut draining = std::mem::take(&mut self.endpoints[from].draining);
+        draining
+            .drain(..)
+            .for_each(|key| self.left_process(from, key));
+        self.endpoints[from].draining = draining;
+    }
+
+    fn completed(&mut self, cookie: u64, result: Result<(), Status>) {
+        if let Some(key) = Key::from_bits(cookie) {
+            self.copied(key, result);
+        }
+    }
+
+    fn closed(&mut self, token: u64, cause: Status) {
+        let Some(path) = Key::from_bits(token) else {
+            return;
+        };
+        let Some(Path {
+            endpoint: Some(key),
+            ..
+        }) = self.paths.remove(path)
+        else {
+            return;
+        };
+        let endpoint = &mut self.endpoints[key];
+        endpoint.inline_below = 0;
+        endpoint.route.take_if(|route| route.path == path);
+        endpoint.spare.take_if(|route| route.path == path);
+        // The peer's last messages may be on the other link.
+        match endpoint.spare {
+            Some(_) => self.doom(key, cause),
+            None => self.fail(key, cause),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Memory that peers may access, at its owner.
+
+// Lets peers' requests reach the memory that the caller mapped.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use ucs::slab::{Key, Slab};
+use ucs::{Error, Result, Status};
+use uct::{Allocation, MemoryType, SharedMemory};
+
+use super::cursor::Cursor;
+use super::key::{KeyFields, LEDGER_ENTRY, MEMORY_ENTRY};
+use super::packed::{self, Entries, Kind};
+use super::{Access, Atomic, AtomicKind, Context, Data, Iov};
+
+/// How many regions at once peers can access directly. Further ones go through messages.
+const LEDGER_SLOTS: usize = 1 << 20;
+
+/// A context's regions.
+#[derive(Default)]
+pub(super) struct Regions(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    slots: Slab<()>,
+    mappings: Vec<Option<Arc<Mapping>>>,
+    /// Holds each mapped region's secret at its slot, for local peers to check before they touch it.
+    ledger: Option<SharedMemory>,
+}
+
+impl Table {
+    fn publish(&self, slot: u32, secret: u64) {
+        if let Some(word) = self
+            .ledger
+            .as_ref()
+            .and_then(|ledger| ledger.words().get(slot as usize))
+        {
+            // Pairs with the acquire load in `RemoteKey::check`.
+            word.store(secret, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Regions {
+    pub fn find(&self, slot: u32) -> Option<Arc<Mapping>> {
+        self.0.lock().mappings.get(slot as usize)?.clone()
+    }
+}
+
+enum Backing {
+    Callers,
+    Shared(SharedMemory),
+    Device(#[expect(dead_code, reason = "kept for its drop")] Box<dyn Allocation>),
+}
+
+/// A region, as accesses under way hold it.
+pub(super) struct Mapping {
+    pub fields: KeyFields,
+    mapped: AtomicBool,
+    memory: MemoryType,
+    backing: Backing,
+}
+
+impl Mapping {
+    pub fn is_mapped(&self) -> bool {
+        self.mapped.load(Ordering::Acquire)
+    }
+
+    /// Whether an access that has begun may go on. Memory that we allocated lives as long as this.
+    pub fn is_valid(&self) -> bool {
+        !matches!(self.backing, Backing::Callers) || self.is_mapped()
+    }
+
+    /// A cursor over part of the region, for use while the mapping is held and valid.
+    pub fn cursor(
+        &self,
+        context: &Context,
+        address: u64,
+        len: u64,
+        need: Access,
+    ) -> Result<Cursor, Status> {
+        self.fields.permit(address, len, need)?;
+        let range = Iov {
+            address: address as usize,
+            len: len as usize,
+        };
+        // SAFETY: the range lies in the region, which its owner offered for this kind of access.
+        Ok(unsafe { Cursor::new(context, Data::Contiguous(range, Some(self.memory))) })
+    }
+
+    pub fn apply(&self, address: u64, atomic: Atomic) -> Result<u64, Status> {
+        self.fields.permit_atomic(address, atomic)?;
+        // SAFETY: the word is aligned, and lies in host memory that its owner offered.
+        Ok(unsafe { apply(address as usize, atomic) })
+    }
+}
+
+/// Every path to a word ends in this instruction, which keeps atomics atomic across transports.
+///
+/// # Safety
+/// `address` must be a writable, aligned word of `atomic.width` bytes, which is 4 or 8.
+#[inline]
+pub(super) unsafe fn apply(address: usize, atomic: Atomic) -> u64 {
+    macro_rules! on {
+        ($word:ty) => {{
+            // SAFETY: the caller's promise.
+            let word = unsafe { <$word>::from_ptr(address as *mut _) };
+            let (value, order) = (atomic.value as _, Ordering::SeqCst);
+            match atomic.kind {
+                AtomicKind::Add => word.fetch_add(value, order),
+                AtomicKind::And => word.fetch_and(value, order),
+                AtomicKind::Or => word.fetch_or(value, order),
+                AtomicKind::Xor => word.fetch_xor(value, order),
+                AtomicKind::Swap => word.swap(value, order),
+                AtomicKind::CompareSwap => word
+                    .compare_exchange(atomic.compare as _, value, order, order)
+                    .unwrap_or_else(|old| old),
+            }
+        }};
+    }
+    if atomic.width == 4 {
+        on!(AtomicU32).into()
+    } else {
+        on!(AtomicU64)
+    }
+}
+
+/// Memory that peers may access. Dropping it makes its keys stale.
+pub struct Region {
+    context: Arc<Context>,
+    slot: Key,
+    mapping: Arc<Mapping>,
+}
+
+impl Context {
+    /// Offers the caller's memory to peers.
+    ///
+    /// # Safety
+    /// The range must allow `access` until the region is dropped, and until the end of any access
+    /// that another thread or a local peer has begun by then.
+    pub unsafe fn map(
+        self: &Arc<Self>,
+        range: Iov,
+        memory: Option<MemoryType>,
+        access: Access,
+    ) -> Result<Region> {
+        if range.address.checked_add(range.len).is_none() || range.address == 0 && range.len > 0 {
+            let text = format!(
+                "cannot map {} bytes at {:#x}: pass a real range",
+                range.len, range.address
+            );
+            return Err(Error::new(Status::InvalidParam, text));
+        }
+        let memory = memory.unwrap_or_else(|| self.classify(range.address));
+        self.register(range, memory, access, Backing::Callers)
+    }
+
+    /// Allocates a region. Host memory is zeroed and page-aligned, and local peers map it.
+    pub fn allocate(
+        self: &Arc<Self>,
+        len: usize,
+        memory: MemoryType,
+        access: Access,
+    ) -> Result<Region> {
+        let (address, backing) = if memory == MemoryType::Host {
+            let shared = SharedMemory::create(len.max(1))?;
+            (shared.address(), Backing::Shared(shared))
+        } else {
+            let absent = |_| {
+                Error::new(
+                    Status::NoDevice,
+                    format!("{memory} memory is unavailable; `ferrux-info -d` says why"),
+                )
+            };
+            let allocation = self
+                .device(memory)
+                .map_err(absent)?
+                .allocate(memory, len.max(1))?;
+            (allocation.address(), Backing::Device(allocation))
+        };
+        self.register(Iov { address, len }, memory, access, backing)
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        range: Iov,
+        memory: MemoryType,
+        access: Access,
+        backing: Backing,
+    ) -> Result<Region> {
+        let secret = u64::from_ne_bytes(uct::Worker::random()?) | 1;
+        let mut table = self.regions.0.lock();
+        if table.ledger.is_none() {
+            table.ledger = Some(SharedMemory::create(LEDGER_SLOTS * size_of::<u64>())?);
+        }
+        let slot = table.slots.insert(());
+        let fields = KeyFields {
+            context: self.id,
+            secret,
+            address: range.address as u64,
+            len: range.len as u64,
+            slot: slot.index(),
+            memory: memory as u16,
+            access: access.bits().into(),
+        };
+        let mapping = Arc::new(Mapping {
+            fields,
+            mapped: AtomicBool::new(true),
+            memory,
+            backing,
+        });
+        let needed = table.mappings.len().max(slot.index() as usize + 1);
+        table.mappings.resize(needed, None);
+        table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
+        table.publish(slot.index(), secret);
+        Ok(Region {
+            context: Arc::clone(self),
+            slot,
+            mapping,
+        })
+    }
+}
+
+impl Region {
+    /// Where it is.
+    pub fn range(&self) -> Iov {
+        Iov {
+            address: self.mapping.fields.address as usize,
+            len: self.mapping.fields.len as usize,
+        }
+    }
+
+    /// Its type of memory.
+    pub fn memory(&self) -> MemoryType {
+        self.mapping.memory
+    }
+
+    /// The key that gives a peer access.
+    pub fn pack_key(&self) -> Vec<u8> {
+        let Iov { address, len } = self.range();
+        let mut parts: Vec<(&str, Vec<u8>)> = Vec::new();
+        parts.extend(
+            self.context
+                .regions
+                .0
+                .lock()
+                .ledger
+                .as_ref()
+                .map(|it| (LEDGER_ENTRY, it.handle().into())),
+        );
+        if let Backing::Shared(shared) = &self.mapping.backing {
+            parts.push((MEMORY_ENTRY, shared.handle().into()));
+        }
+        for transport in self.context.transports() {
+            let mut key = Vec::new();
+            if transport
+                .domain
+                .as_ref()
+                .is_ok_and(|domain| domain.export(address, len, &mut key).is_ok())
+            {
+                parts.push((transport.component.name, key));
+            }
+        }
+        let entries: Entries = parts
+            .iter()
+            .map(|(name, bytes)| (*name, &bytes[..]))
+            .collect();
+        packed::pack(Kind::Key, &self.mapping.fields, &entries)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.mapping.mapped.store(false, Ordering::Release);
+        let mut table = self.context.regions.0.lock();
+        table.publish(self.slot.index(), 0);
+        table.mappings[self.slot.index() as usize] = None;
+        table.slots.remove(self.slot);
+    }
+}

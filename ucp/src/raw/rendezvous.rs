@@ -1,0 +1,506 @@
+//! Rendezvous: the sender offers a payload, and the receiver decides how it moves.
+//!
+//! | The receiver | Then | The sender completes on |
+//! |---|---|---|
+//! | reads it over a one-sided lane | `ACK` | the `ACK` |
+//! | reads from the front and sends `HELP`, so the sender writes from the back | `HELPED`, `ACK` | the `ACK` |
+//! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
+//! | sends `PULL`, also if any of those fails | `DATA` | sending it |
+
+use std::ops::Range;
+
+use ucs::{Status, slab::Key};
+use uct::{Board, MemoryType, Sent};
+use zerocopy::IntoBytes;
+
+use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, bytes_of};
+use super::direct::{Direction, Exported};
+use super::engine::{Chore, Core, Engine};
+use super::held::Source;
+use super::request::{Op, Outbound, Receive, Request, Step};
+use super::select::Protocol;
+use super::wire::{self, id};
+
+/// The most that one end copies before it looks at what the other has done.
+const CHUNK: usize = 1 << 20;
+
+/// The sender's side of a link's board.
+#[derive(Default)]
+pub(super) struct Claims {
+    board: Option<Board>,
+    free: Vec<u16>,
+    used: usize,
+    serial: u32,
+}
+
+impl Claims {
+    fn open(&mut self, chunks: u32) -> Option<(u16, u32)> {
+        let slots = self.board.as_ref()?.ours().len();
+        let slot = self.free.pop().or_else(|| {
+            self.used += usize::from(self.used <= slots);
+            (self.used <= slots).then(|| (self.used - 1) as u16)
+        })?;
+        self.serial = self.serial % MAX_SERIAL + 1;
+        self.view((slot, self.serial))?.open(chunks);
+        Some((slot, self.serial))
+    }
+
+    fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
+        Some(Claim {
+            word: self.board.as_ref()?.ours().get(usize::from(slot))?,
+            serial,
+        })
+    }
+
+    /// Frees a slot. Returns false if the receiver had committed.
+    pub fn withdraw(&mut self, claim: (u16, u32)) -> bool {
+        self.free.push(claim.0);
+        self.view(claim).is_none_or(Claim::withdraw)
+    }
+}
+
+/// An offer at its receiver.
+pub(super) struct Offered {
+    offer: wire::Offer,
+    /// The receive that matched it.
+    pub taker: Option<Key>,
+    /// Whether the sender was invited to write, and whether to write all of it.
+    invited: bool,
+    alone: bool,
+    /// How our reads and the sender's writes ended.
+    read: Option<Result<(), Status>>,
+    written: Option<Result<(), Status>>,
+    retracted: bool,
+}
+
+impl Offered {
+    pub fn new(offer: wire::Offer) -> Self {
+        Self {
+            offer,
+            taker: None,
+            invited: false,
+            alone: false,
+            read: None,
+            written: None,
+            retracted: false,
+        }
+    }
+
+    fn claim<'a>(&self, board: &'a Option<Board>) -> Option<Claim<'a>> {
+        let word = board.as_ref()?.theirs().get(usize::from(self.offer.slot))?;
+        (self.offer.serial != 0).then_some(Claim {
+            word,
+            serial: self.offer.serial,
+        })
+    }
+
+    /// Lets the sender start no more writes, and says whether one may be under way.
+    fn seal(&self, board: &Option<Board>) -> bool {
+        let took_some = || {
+            self.claim(board)
+                .and_then(Claim::seal)
+                .is_some_and(|first| first < self.offer.chunks)
+        };
+        self.invited && self.written.is_none() && took_some()
+    }
+}
+
+impl Engine {
+    /// Starts the offer of the send at the head of the queue.
+    pub(super) fn offer(&mut self, to: Key, key: Key) {
+        let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
+        let (len, memory, address) = (
+            request.cursor.len(),
+            request.cursor.memory(),
+            request.cursor.address(),
+        );
+        let protocol = endpoint.plan.offers(memory).at(len).protocol;
+        let mut offer = wire::Offer {
+            len: len as u64,
+            request: key.to_bits(),
+            memory: memory as u8,
+            chunks: 1,
+            ..Default::default()
+        };
+        if endpoint.claims.board.is_none() {
+            endpoint.claims.board = endpoint
+                .route
+                .and_then(|route| self.net[route.iface].board(route.link));
+        }
+        if let Protocol::Shared(_) = protocol {
+            offer.chunks = len.div_ceil(CHUNK).clamp(2, MAX_CHUNKS) as u32;
+        }
+        let claim = address
+            .filter(|_| len > 0)
+            .and_then(|_| endpoint.claims.open(offer.chunks));
+        let mut exported = Exported::default();
+        if let (Some((slot, serial)), Some(address)) = (claim, address) {
+            (offer.slot, offer.serial, offer.address) = (slot, serial, address as u64);
+            exported = protocol
+                .lane()
+                .and_then(|lane| self.core.export(to, lane, address, len))
+                .unwrap_or_default();
+            (offer.transport, offer.key_len) = (exported.transport, exported.key().len() as u8);
+        }
+        self.core.counters.offers += 1;
+        let Request {
+            op: Op::Send(send),
+            owned,
+            ..
+        } = &mut self.core.requests[key]
+        else {
+            return;
+        };
+        (send.claim, send.chunks) = (claim, offer.chunks);
+        let id = if send.active.is_some() {
+            id::ACTIVE_OFFER
+        } else {
+            id::TAG_OFFER
+        };
+        let header = [
+            offer.as_bytes(),
+            exported.key(),
+            owned.as_deref().unwrap_or_default(),
+        ];
+        self.core.endpoints[to].start(key, id, send.word, &header, 0);
+    }
+
+    /// Starts to move an offer that a receive has matched.
+    pub(super) fn fetch(&mut self, held: Key) {
+        let Some((from, offered)) = self.core.offered(held) else {
+            return;
+        };
+        let (offer, Some(key)) = (offered.offer, offered.taker) else {
+            return;
+        };
+        let Some(endpoint) = self.core.endpoints.get_mut(from) else {
+            return;
+        };
+        if endpoint.their_board.is_none() {
+            let route = endpoint.spare.or(endpoint.route);
+            endpoint.their_board = route.and_then(|route| self.net[route.iface].board(route.link));
+        }
+        let (cursor, len) = (&self.core.requests[key].cursor, offer.len as usize);
+        let usable = offer.serial != 0 && endpoint.their_board.is_some();
+        let (Some(local), Some(theirs), true) = (
+            cursor.address(),
+            MemoryType::from_wire(offer.memory),
+            usable,
+        ) else {
+            return self.core.pull(held);
+        };
+        let ours = cursor.memory();
+        let readable = self.core.lane_for(from, offer.transport, ours);
+        let defers = readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
+        // The sender can write device memory that we could fill only through the host.
+        let writable = match readable {
+            Some(lane) => (defers || offer.chunks > 1).then_some(lane),
+            None if ours != MemoryType::Host => self.core.endpoints[from]
+                .plan
+                .accesses(theirs, ours)
+                .at(len)
+                .protocol
+                .lane(),
+            None => None,
+        };
+        if let Some(exported) = writable.and_then(|lane| self.core.export(from, lane, local, len)) {
+            let alone = defers || readable.is_none();
+            let help = wire::Help {
+                address: local as u64,
+                transport: exported.transport,
+                alone: alone.into(),
+            };
+            self.core.tell(
+                from,
+                id::HELP,
+                offer.request,
+                &[help.as_bytes(), exported.key()],
+            );
+            let Some((_, offered)) = self.core.offered(held) else {
+                return;
+            };
+            (offered.invited, offered.alone) = (true, alone);
+            if alone {
+                return;
+            }
+            self.send_controls_now(from);
+        }
+        match readable {
+            Some(lane) => self.read_offer(from, lane, held, key, offer),
+            None => self.core.pull(held),
+        }
+    }
+
+    fn read_offer(&mut self, from: Key, lane: usize, held: Key, key: Key, offer: wire::Offer) {
+        let mut result = Ok(());
+        while result.is_ok()
+            && let Some(chunk) = Offered::new(offer)
+                .claim(&self.core.endpoints[from].their_board)
+                .and_then(Claim::take_front)
+        {
+            let range = bytes_of(offer.len as usize, offer.chunks, chunk..chunk + 1);
+            let remote_key = Exported::copy_of(self.core.held[held].bytes());
+            match self.copy_range(
+                from,
+                lane,
+                key,
+                Direction::Get,
+                offer.address,
+                range,
+                remote_key.key(),
+            ) {
+                // Only a lane that copies at once can share, so this was all of it.
+                Ok(Sent::Queued) => {
+                    self.core.requests[key].step = Step::Copying;
+                    return;
+                }
+                sent => result = sent.map(drop),
+            }
+        }
+        self.core
+            .conclude(held, |offered| offered.read = Some(result));
+    }
+
+    /// Writes what the receiver has not taken of a send's payload.
+    pub(super) fn help(&mut self, key: Key, help: wire::Help, remote_key: &[u8]) {
+        let Some(Request {
+            op: Op::Send(send),
+            step: Step::Awaiting,
+            endpoint: Some(to),
+            cursor,
+            ..
+        }) = self.core.requests.get(key)
+        else {
+            return;
+        };
+        let (to, claim, chunks, len, alone) =
+            (*to, send.claim, send.chunks, cursor.len(), help.alone != 0);
+        let lane = self.core.lane_for(to, help.transport, cursor.memory());
+        let mut result = (alone && lane.is_none()).then_some(Err(Status::Unsupported));
+        let take = |core: &Core| -> Option<Range<u32>> {
+            core.endpoints[to]
+                .claims
+                .view(claim?)?
+                .take_back(if alone { chunks } else { 1 })
+        };
+        while let (Some(lane), None | Some(Ok(()))) = (lane, result)
+            && let Some(taken) = take(&self.core)
+        {
+            match self.copy_range(
+                to,
+                lane,
+                key,
+                Direction::Put,
+                help.address,
+                bytes_of(len, chunks, taken),
+                remote_key,
+            ) {
+                Ok(Sent::Queued) => {
+                    self.core.requests[key].step = Step::Copying;
+                    return;
+                }
+                sent => result = Some(sent.map(drop)),
+            }
+        }
+        if let Some(result) = result {
+            self.core.wrote(key, result, alone);
+            self.send_controls_now(to);
+        }
+    }
+}
+
+impl Core {
+    fn offered(&mut self, held: Key) -> Option<(Key, &mut Offered)> {
+        let message = self.held.get_mut(held)?;
+        if let Source::Offered(offered) = &mut message.source {
+            Some((message.from, offered))
+        } else {
+            None
+        }
+    }
+
+    /// Asks for a matched offer's payload as messages.
+    fn pull(&mut self, held: Key) {
+        let Some((
+            from,
+            Offered {
+                offer,
+                taker: Some(key),
+                invited,
+                ..
+            },
+        )) = self.offered(held)
+        else {
+            return;
+        };
+        let (request, key) = (offer.request, key.to_bits());
+        *invited = false;
+        self.counters.streamed_receives += 1;
+        self.tell(from, id::PULL, request, &[&key.to_le_bytes()]);
+    }
+
+    /// Records that one end has stopped copying, and ends the receive if both have.
+    fn conclude(&mut self, held: Key, record: impl FnOnce(&mut Offered)) {
+        let Some(message) = self.held.get_mut(held) else {
+            return;
+        };
+        let (from, Source::Offered(offered)) = (message.from, &mut message.source) else {
+            return;
+        };
+        let (Some(key), Some(endpoint)) = (offered.taker, self.endpoints.get(from)) else {
+            return;
+        };
+        record(offered);
+        let board = &endpoint.their_board;
+        if offered.retracted {
+            self.discard(held);
+            return self.unmatch(key);
+        }
+        let result = match (offered.alone, offered.read, offered.written) {
+            (true, _, Some(written)) => written,
+            (false, Some(read), written) if !offered.seal(board) => {
+                read.and(written.unwrap_or(Ok(())))
+            }
+            _ => return,
+        };
+        let (request, alone) = (offered.offer.request, offered.alone);
+        if result.is_err() {
+            self.pull(held);
+        } else if alone || offered.claim(board).is_some_and(Claim::commit) {
+            self.answer(from, if alone { 0 } else { request }, Ok(0));
+            self.discard(held);
+            self.finish(key, Ok(()));
+        }
+        // Otherwise the offer was withdrawn, and its RETRACT is on the way.
+    }
+
+    /// The sender has stopped writing.
+    fn wrote(&mut self, key: Key, result: Result<(), Status>, alone: bool) {
+        let Some(to) = self.requests[key].endpoint else {
+            return;
+        };
+        let ack = wire::Ack {
+            value: 0,
+            status: wire::encode(result),
+        };
+        self.tell(to, id::HELPED, key.to_bits(), &[ack.as_bytes()]);
+        if alone && result.is_ok() {
+            self.finish(key, Ok(()));
+        }
+    }
+
+    /// A device has ended the copy that a request was waiting for.
+    pub fn copied(&mut self, key: Key, result: Result<(), Status>) {
+        let Some(request) = self.requests.get_mut(key) else {
+            return;
+        };
+        request.step = Step::Awaiting;
+        match (&request.op, request.outcome.result) {
+            (
+                &Op::Receive(Receive {
+                    offer: Some(held), ..
+                }),
+                Ok(()),
+            ) => self.conclude(held, |it| it.read = Some(result)),
+            (
+                &Op::Receive(Receive {
+                    offer: Some(held), ..
+                }),
+                Err(_),
+            ) => {
+                self.discard(held);
+                self.finish(key, result);
+            }
+            (Op::Send(_), Ok(())) => self.wrote(key, result, true),
+            (Op::Access(_), Ok(())) => self.access_copied(key, result),
+            _ => self.finish(key, result),
+        }
+    }
+
+    /// Whether the sender may be writing to this request's buffer. Keeps it from starting on more.
+    pub fn is_exposed(&self, request: &Request) -> bool {
+        let exposed = || {
+            let Op::Receive(receive) = &request.op else {
+                return None;
+            };
+            let Source::Offered(offered) = &self.held.get(receive.offer?)?.source else {
+                return None;
+            };
+            Some(offered.seal(&self.endpoints.get(request.endpoint?)?.their_board))
+        };
+        exposed().unwrap_or(false)
+    }
+
+    /// Takes back a send's offer. Returns false if the receiver already has the payload.
+    pub fn withdraw(&mut self, key: Key) -> bool {
+        let Request {
+            op: Op::Send(Outbound { claim, .. }),
+            endpoint: Some(to),
+            ..
+        } = &mut self.requests[key]
+        else {
+            return true;
+        };
+        claim
+            .take()
+            .is_none_or(|claim| self.endpoints[*to].claims.withdraw(claim))
+    }
+
+    pub fn pulled(&mut self, by: Key, request: u64, receiver: u64) {
+        if let Some((
+            key,
+            Request {
+                op: Op::Send(send),
+                step: step @ Step::Awaiting,
+                ..
+            },
+        )) = self.named(by, request)
+            && receiver != 0
+        {
+            (send.pulled_by, *step) = (receiver, Step::Queued);
+            self.withdraw(key);
+            self.endpoints[by].replies.push_back(key);
+            self.stir(by);
+        }
+    }
+
+    pub fn help_wanted(&mut self, by: Key, request: u64, bytes: &[u8]) -> Result<(), Status> {
+        let (help, remote_key) = wire::split(bytes)?;
+        if let Some((key, _)) = self.named(by, request) {
+            let mut copy = self.pool.get(remote_key.len())?;
+            copy.copy_from_slice(remote_key);
+            self.chores.push_back(Chore::Help(key, help, copy));
+        }
+        Ok(())
+    }
+
+    pub fn helped(&mut self, from: Key, request: u64, ack: wire::Ack) {
+        if let Some(&held) = self.endpoints[from].offers.get(&request)
+            && self
+                .offered(held)
+                .is_some_and(|(_, offered)| offered.invited)
+        {
+            self.conclude(held, |offered| {
+                offered.written = Some(wire::decode(ack.status))
+            });
+        }
+    }
+
+    pub fn retracted(&mut self, from: Key, request: u64) {
+        let Some(&held) = self.endpoints[from].offers.get(&request) else {
+            return;
+        };
+        match self
+            .offered(held)
+            .and_then(|(_, offered)| Some((offered.taker?, offered)))
+        {
+            Some((key, offered)) => {
+                offered.retracted = true;
+                if self.requests[key].step != Step::Copying {
+                    self.conclude(held, |_| {});
+                }
+            }
+            None => self.lose(held, Status::Canceled),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Operations that outlive the call that posted them.
+
+use std::sync::Arc;
+
+use ucs::mpool::Buffer;
+use ucs::{Status, slab::Key};
+
+use super::cursor::Cursor;
+use super::engine::{Core, Engine};
+use super::flush::{Duty, Wait};
+use super::matcher::Pattern;
+use super::region::Mapping;
+use super::{ActiveFlags, Atomic, Event, Outcome, Posted, PutOptions, RemoteKey, RequestId, wire};
+
+/// Where a request stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// In one of its endpoint's queues.
+    Queued,
+    /// Its endpoint's outgoing message.
+    Sending,
+    /// Sent, but still in a transport's batch.
+    Draining,
+    /// Waiting for the peer, or for other requests.
+    Awaiting,
+    /// A receive that no message has matched.
+    Posted,
+    /// Its endpoint's incoming message.
+    Landing,
+    /// A device is copying for it, so it cannot end yet.
+    Copying,
+}
+
+/// A tagged or active message on its way out.
+pub(super) struct Outbound {
+    /// The tag, or the handler and header length.
+    pub word: u64,
+    /// None for a tagged message.
+    pub active: Option<ActiveFlags>,
+    pub sync: bool,
+    /// Whether it goes eagerly whatever its size, and in spite of a throttle.
+    pub forced_eager: bool,
+    /// Whether the peer knows this request, and must be told of a cancel.
+    pub announced: bool,
+    /// The board slot and serial number of its offer's claim word.
+    pub claim: Option<(u16, u32)>,
+    pub chunks: u32,
+    /// The receiver's request, once it has asked for the payload.
+    pub pulled_by: u64,
+}
+
+/// A receive of a tagged or active message.
+pub(super) struct Receive {
+    /// Its pattern and order, unless it was made for one particular message.
+    pub posted: Option<(Pattern, u64)>,
+    /// The sender's request, if that waits for an answer.
+    pub ack: u64,
+    /// The offer that it matched.
+    pub offer: Option<Key>,
+}
+
+/// A put, get or atomic at its initiator.
+pub(super) struct Access {
+    pub key: RemoteKey,
+    pub remote: u64,
+    pub verb: Verb,
+    /// The next block to ask the target for.
+    pub next: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Verb {
+    Put(PutOptions),
+    Get,
+    Atomic(Atomic),
+}
+
+pub(super) enum Op {
+    Send(Outbound),
+    Receive(Receive),
+    StreamSend {
+        started: bool,
+    },
+    StreamReceive {
+        granule: usize,
+    },
+    Access(Access),
+    /// The answer to a peer's get.
+    Serve(Arc<Mapping>, u64),
+    /// A peer's put that is arriving.
+    Land(Result<Arc<Mapping>, Status>, wire::Rma),
+    /// Ends when the queue ahead of it has left or, with `ping`, has been handled by the peer.
+    Probe {
+        ping: bool,
+    },
+    Wait(Wait),
+}
+
+pub(super) struct Request {
+    /// None for the engine's own requests.
+    pub cookie: Option<u64>,
+    pub op: Op,
+    pub step: Step,
+    pub cursor: Cursor,
+    pub endpoint: Option<Key>,
+    /// Its place among the requests that flushes wait for, and which kinds of flush do.
+    pub order: u64,
+    pub duties: Duty,
+    /// The outcome so far. The first error stays.
+    pub outcome: Outcome,
+    /// A copy of something that the caller may already have reused.
+    pub owned: Option<Buffer>,
+}
+
+impl Outcome {
+    pub(super) const OK: Self = Self {
+        result: Ok(()),
+        len: 0,
+        word: 0,
+    };
+}
+
+impl From<Result<(), Status>> for Posted {
+    #[inline]
+    fn from(result: Result<(), Status>) -> Self {
+        Self::Done(Outcome {
+            result,
+            ..Outcome::OK
+        })
+    }
+}
+
+impl Request {
+    #[inline]
+    pub fn new(cookie: Option<u64>, op: Op, step: Step, cursor: Cursor) -> Self {
+        let (endpoint, order, duties, owned) = (None, 0, Duty::empty(), None);
+        Self {
+            cookie,
+            op,
+            step,
+            cursor,
+            endpoint,
+            order,
+            duties,
+            outcome: Outcome::OK,
+            owned,
+        }
+    }
+
+    #[inline]
+    pub fn note(&mut self, result: Result<(), Status>) {
+        self.outcome.result = self.outcome.result.and(result);
+    }
+}
+
+impl Core {
+    /// Adds a request that fails with `endpoint`, and that these kinds of flush wait for.
+    #[inline]
+    pub fn enlist(&mut self, endpoint: Key, mut request: Request, duties: Duty) -> Key {
+        (request.endpoint, request.order, request.duties) =
+            (Some(endpoint), self.next_order(), duties);
+        let endpoint = &mut self.endpoints[endpoint];
+        endpoint.requests += 1;
+        endpoint.waits.charge(duties);
+        self.requests.insert(request)
+    }
+
+    /// Ties a receive to the endpoint that its message comes from.
+    pub fn attach(&mut self, key: Key, endpoint: Key, step: Step) {
+        let request = &mut self.requests[key];
+        (request.endpoint, request.step) = (Some(endpoint), step);
+        self.endpoints[endpoint].requests += 1;
+    }
+
+    /// The request that a peer names, if it is one that the peer may know.
+    pub fn named(&mut self, endpoint: Key, bits: u64) -> Option<(Key, &mut Request)> {
+        let key = Key::from_bits(bits)?;
+        let request = self.requests.get_mut(key)?;
+        (request.endpoint == Some(endpoint)).then_some((key, request))
+    }
+
+    /// Ends a request. Queues and timers that still name it skip it later.
+    pub fn finish(&mut self, key: Key, result: Result<(), Status>) {
+        let Some(mut request) = self.requests.remove(key) else {
+            return;
+        };
+        request.note(result);
+        if let Some(owner) = request.endpoint
+            && let Some(endpoint) = self.endpoints.get_mut(owner)
+        {
+            endpoint.requests -= 1;
+            if let Op::Send(Outbound {
+                claim: Some(claim), ..
+            }) = request.op
+            {
+                endpoint.claims.withdraw(claim);
+            }
+            endpoint
+                .waits
+                .discharge(request.order, request.duties, &mut self.chores);
+        }
+        if let Some(buffer) = request.owned {
+            self.pool.put(buffer);
+        }
+        if let Op::Wait(Wait::Flush {
+            parent: Some(parent),
+        }) = request.op
+        {
+            self.part_flushed(parent, request.outcome.result);
+        }
+        self.report(key, request.cookie, request.outcome);
+    }
+
+    #[inline]
+    pub fn report(&mut self, key: Key, cookie: Option<u64>, outcome: Outcome) {
+        match (&mut self.posting, cookie) {
+            (Some((posting, early)), _) if *posting == key => *early = Some(outcome),
+            (_, Some(cookie)) => self.events.push_back(Event::Completed(cookie, outcome)),
+            (_, None) => {}
+        }
+    }
+}
+
+impl Engine {
+    /// Runs a new request as far as it goes. If it ends here, it raises no event.
+    pub(super) fn launch(&mut self, key: Key, start: impl FnOnce(&mut Self)) -> Posted {
+        self.core.posting = Some((key, None));
+        start(self);
+        self.settle();
+        match self.core.posting.take() {
+            Some((_, Some(outcome))) => Posted::Done(outcome),
+            _ => Posted::Pending(RequestId(key)),
+        }
+    }
+}

@@ -1,0 +1,405 @@
+//! Protocol selection: a pure function from the lanes' costs to tables by size.
+//!
+//! Each protocol states its time as `fixed + per_byte × size`. The lower envelope of those lines
+//! is the table.
+
+use uct::{Attr, Caps, Cost, MemoryType, Scope};
+
+use super::config::{ProtocolConfig, Scheme};
+use super::cursor::Stage;
+
+/// Bytes a second of a copy within one core's reach.
+const COPY_BANDWIDTH: f64 = 20e9;
+/// The share of eager messages that arrive before their receive, and are copied once more.
+const UNEXPECTED_SHARE: f64 = 0.2;
+/// Seconds of bookkeeping in a request that outlives its call, and in a rendezvous.
+const REQUEST_OVERHEAD: f64 = 30e-9;
+const RENDEZVOUS_OVERHEAD: f64 = 300e-9;
+/// How much faster two cores copy than one.
+const SHARING_GAIN: f64 = 1.8;
+
+const TYPES: usize = MemoryType::ALL.len();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Protocol {
+    /// One message, straight from the call.
+    Short,
+    /// Sent without waiting for the receive, in as many pieces as it takes.
+    Eager,
+    /// Offered, then sent as messages.
+    Streamed,
+    /// Offered, then copied once by one end over this one-sided lane.
+    Copied(usize),
+    /// Offered, then copied by both ends at once over this one-sided lane.
+    Shared(usize),
+    /// A put or get that the target's worker carries out.
+    Emulated,
+    /// A put or get over this one-sided lane.
+    Direct(usize),
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Short => "eager short",
+            Self::Eager => "eager",
+            Self::Streamed => "rendezvous stream",
+            Self::Copied(_) => "rendezvous copy",
+            Self::Shared(_) => "rendezvous shared copy",
+            Self::Emulated => "emulated",
+            Self::Direct(_) => "direct",
+        }
+    }
+
+    pub fn lane(self) -> Option<usize> {
+        match self {
+            Self::Copied(lane) | Self::Shared(lane) | Self::Direct(lane) => Some(lane),
+            _ => None,
+        }
+    }
+}
+
+/// A protocol's cost over the sizes `first..=last`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Line {
+    pub protocol: Protocol,
+    pub first: usize,
+    pub last: usize,
+    fixed: f64,
+    per_byte: f64,
+}
+
+impl Line {
+    fn new(protocol: Protocol, fixed: f64, per_byte: f64) -> Self {
+        Self {
+            protocol,
+            first: 0,
+            last: usize::MAX,
+            fixed,
+            per_byte,
+        }
+    }
+
+    pub fn seconds(&self, size: usize) -> f64 {
+        self.fixed + self.per_byte * size as f64
+    }
+}
+
+/// The cheapest line at every size, in order of size.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Table(pub Vec<Line>);
+
+impl Table {
+    /// The lines must together cover every size. Between equals, the earlier wins.
+    fn envelope(lines: &[Line]) -> Self {
+        let mut rows: Vec<Line> = Vec::new();
+        let mut size = Some(0);
+        while let Some(first) = size {
+            let open = lines
+                .iter()
+                .filter(|line| (line.first..=line.last).contains(&first));
+            let best = open.min_by(|a, b| a.seconds(first).total_cmp(&b.seconds(first)));
+            let best = *best.expect("some protocol takes every size");
+            let takeovers = lines.iter().filter_map(|line| match line.first > first {
+                true => Some(line.first - 1),
+                false => (line.per_byte < best.per_byte && line.last > first).then(|| {
+                    ((line.fixed - best.fixed) / (best.per_byte - line.per_byte)) as usize
+                }),
+            });
+            let last = takeovers.fold(best.last, usize::min).max(first);
+            match rows.last_mut() {
+                Some(row) if row.protocol == best.protocol => row.last = last,
+                _ => rows.push(Line {
+                    first,
+                    last,
+                    ..best
+                }),
+            }
+            size = last.checked_add(1);
+        }
+        Self(rows)
+    }
+
+    #[inline]
+    pub fn at(&self, size: usize) -> &Line {
+        &self.0[self.0.iter().take_while(|row| row.last < size).count()]
+    }
+}
+
+/// Everything that selection depends on, besides the settings. Equal inputs share one plan.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Inputs {
+    /// The message lane, with the cost to this peer.
+    pub messages: Attr,
+    /// The one-sided lanes, likewise.
+    pub lanes: Vec<Attr>,
+    /// The cost of copying each memory type to and from the host.
+    pub staging: [Option<Cost>; TYPES],
+}
+
+/// An endpoint's tables.
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub inputs: Inputs,
+    /// The longest message that is sent whole.
+    pub max_whole: usize,
+    /// Host messages shorter than this are [`Protocol::Short`].
+    pub short_below: usize,
+    messages: [Table; TYPES],
+    offers: [Table; TYPES],
+    accesses: [[Table; TYPES]; TYPES],
+}
+
+impl Plan {
+    pub fn new(inputs: Inputs, config: &ProtocolConfig) -> Self {
+        let max_whole = inputs.messages.max_whole.min(Stage::MIN);
+        let threshold = config
+            .rendezvous_from
+            .get(inputs.messages.scope < Scope::Network);
+        let offers = by_type(|memory| inputs.rendezvous(memory, config.scheme));
+        let messages = by_type(|memory| {
+            let mut lines = inputs.eager(memory, max_whole);
+            let mut offers = offers[memory as usize].clone();
+            match threshold {
+                None => {}
+                Some(0) => lines.clear(),
+                Some(usize::MAX) => offers.clear(),
+                Some(first) => {
+                    lines
+                        .iter_mut()
+                        .for_each(|line| line.last = line.last.min(first - 1));
+                    offers.iter_mut().for_each(|line| line.first = first);
+                }
+            }
+            Table::envelope(&[lines, offers].concat())
+        });
+        let smallest = messages[MemoryType::Host as usize].at(0);
+        Self {
+            short_below: if smallest.protocol == Protocol::Short {
+                smallest.last + 1
+            } else {
+                0
+            },
+            offers: offers.map(|lines| Table::envelope(&lines)),
+            accesses: by_type(|local| {
+                by_type(|remote| Table::envelope(&inputs.access(local, remote)))
+            }),
+            inputs,
+            max_whole,
+            messages,
+        }
+    }
+
+    /// For tagged and active messages.
+    #[inline]
+    pub fn messages(&self, memory: MemoryType) -> &Table {
+        &self.messages[memory as usize]
+    }
+
+    /// For messages that must be offered.
+    pub fn offers(&self, memory: MemoryType) -> &Table {
+        &self.offers[memory as usize]
+    }
+
+    /// For puts and gets on regions that are not mapped here.
+    pub fn accesses(&self, local: MemoryType, remote: MemoryType) -> &Table {
+        &self.accesses[local as usize][remote as usize]
+    }
+}
+
+pub(super) fn by_type<T>(mut make: impl FnMut(MemoryType) -> T) -> [T; TYPES] {
+    std::array::from_fn(|index| make(MemoryType::ALL[index]))
+}
+
+impl Inputs {
+    /// The time of one message with no payload.
+    fn hop(&self) -> f64 {
+        self.messages.cost.overhead + self.messages.cost.latency
+    }
+
+    /// Carrying a payload as messages, through the host at both ends.
+    pub fn carried(&self, protocol: Protocol, ends: [MemoryType; 2], extra: f64) -> Line {
+        let mut line = Line::new(
+            protocol,
+            self.hop() + extra,
+            self.messages.cost.bandwidth.recip(),
+        );
+        for copy in ends
+            .iter()
+            .filter_map(|&memory| self.staging[memory as usize])
+        {
+            line.fixed += copy.overhead + copy.latency;
+            line.per_byte += copy.bandwidth.recip();
+        }
+        line
+    }
+
+    fn eager(&self, memory: MemoryType, max_whole: usize) -> Vec<Line> {
+        let mut eager = self.carried(Protocol::Eager, [memory; 2], REQUEST_OVERHEAD);
+        eager.per_byte += UNEXPECTED_SHARE / COPY_BANDWIDTH;
+        let short = Line {
+            protocol: Protocol::Short,
+            last: max_whole,
+            fixed: self.hop(),
+            ..eager
+        };
+        if memory == MemoryType::Host {
+            vec![short, eager]
+        } else {
+            vec![eager]
+        }
+    }
+
+    fn one_sided(
+        &self,
+        local: MemoryType,
+        remote: MemoryType,
+    ) -> impl Iterator<Item = (usize, &Attr)> {
+        let serves = move |attr: &Attr| {
+            attr.local_memory.contains(local) && attr.remote_memory.contains(remote)
+        };
+        self.lanes
+            .iter()
+            .enumerate()
+            .filter(move |(_, attr)| serves(attr))
+    }
+
+    fn rendezvous(&self, memory: MemoryType, scheme: Scheme) -> Vec<Line> {
+        let handshake = RENDEZVOUS_OVERHEAD + 2.0 * self.hop();
+        let mut lines = Vec::new();
+        // Without shared words a sender could not take back an offer that is being read.
+        if self.messages.caps.contains(Caps::SHARED_MEMORY) && scheme != Scheme::Messages {
+            for (lane, attr) in self.one_sided(memory, memory) {
+                let fixed = handshake + attr.cost.overhead + attr.cost.latency;
+                let per_byte = attr.cost.bandwidth.recip();
+                let shares =
+                    attr.caps.contains(Caps::CPU_COPIES) && self.messages.scope != Scope::Worker;
+                if !shares || scheme != Scheme::Put {
+                    lines.push(Line::new(Protocol::Copied(lane), fixed, per_byte));
+                }
+                if shares && scheme != Scheme::Get {
+                    lines.push(Line::new(
+                        Protocol::Shared(lane),
+                        fixed + handshake,
+                        per_byte / SHARING_GAIN,
+                    ));
+                }
+            }
+        }
+        if lines.is_empty() || scheme == Scheme::Auto {
+            lines.push(self.carried(Protocol::Streamed, [memory; 2], handshake));
+        }
+        lines
+    }
+
+    fn access(&self, local: MemoryType, remote: MemoryType) -> Vec<Line> {
+        let direct = self
+            .one_sided(local, remote)
+            .map(|(lane, Attr { cost, .. })| {
+                Line::new(
+                    Protocol::Direct(lane),
+                    cost.overhead + cost.latency,
+                    cost.bandwidth.recip(),
+                )
+            });
+        let mut lines: Vec<_> = direct.collect();
+        // Emulation spends the target's core too, and waits for it: it has to win clearly.
+        let mut emulated = self.carried(Protocol::Emulated, [local, remote], self.hop());
+        emulated.per_byte *= 2.0;
+        lines.push(emulated);
+        lines
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ucs::config::Settings;
+    use uct::MemoryTypes;
+
+    fn lane(caps: Caps, latency: f64, bandwidth: f64) -> Attr {
+        Attr {
+            caps,
+            scope: Scope::Host,
+            max_whole: Attr::MIN_WHOLE,
+            remote_memory: MemoryTypes::HOST,
+            local_memory: MemoryTypes::HOST,
+            cost: Cost {
+                overhead: 0.0,
+                latency,
+                bandwidth,
+            },
+        }
+    }
+
+    fn plan(setting: &[(&str, &str)]) -> Plan {
+        let mut settings = Settings::defaults();
+        setting
+            .iter()
+            .for_each(|(key, value)| settings.set(key, value));
+        let inputs = Inputs {
+            messages: lane(Caps::MESSAGES | Caps::SHARED_MEMORY, 1e-7, 6e9),
+            lanes: vec![lane(Caps::ONE_SIDED | Caps::CPU_COPIES, 1e-6, 10e9)],
+            staging: [None; TYPES],
+        };
+        Plan::new(inputs, &settings.read().unwrap())
+    }
+
+    fn protocols(plan: &Plan) -> Vec<Protocol> {
+        plan.messages(MemoryType::Host)
+            .0
+            .iter()
+            .map(|row| row.protocol)
+            .collect()
+    }
+
+    #[test]
+    fn larger_messages_move_to_the_faster_lane() {
+        let expected = [Protocol::Short, Protocol::Eager, Protocol::Shared(0)];
+        assert_eq!(protocols(&plan(&[])), expected);
+        assert_eq!(plan(&[]).short_below, Attr::MIN_WHOLE + 1);
+    }
+
+    #[test]
+    fn settings_override_the_costs() {
+        let fixed = plan(&[("RNDV_THRESH", "1k"), ("RNDV_SCHEME", "get_zcopy")]);
+        assert_eq!(protocols(&fixed), [Protocol::Short, Protocol::Copied(0)]);
+        assert_eq!(fixed.short_below, 1024);
+        assert_eq!(
+            protocols(&plan(&[("RNDV_THRESH", "inf")])),
+            [Protocol::Short, Protocol::Eager]
+        );
+        let always = plan(&[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "am")]);
+        assert_eq!(
+            (protocols(&always), always.short_below),
+            (vec![Protocol::Streamed], 0)
+        );
+    }
+
+    #[test]
+    fn the_envelope_is_the_minimum_at_every_size() {
+        let line = |lane, fixed, per_byte| Line::new(Protocol::Direct(lane), fixed, per_byte);
+        let lines = [
+            Line {
+                last: 40,
+                ..line(0, 1.0, 5.0)
+            },
+            line(1, 100.5, 4.0),
+            Line {
+                first: 700,
+                last: 900,
+                ..line(2, 0.0, 1.0)
+            },
+            line(3, 900.5, 2.0),
+        ];
+        let table = Table::envelope(&lines);
+        for size in 0..2000 {
+            let open = lines
+                .iter()
+                .filter(|line| (line.first..=line.last).contains(&size));
+            let best = open.map(|line| line.seconds(size)).fold(f64::MAX, f64::min);
+            assert_eq!(table.at(size).seconds(size), best, "at {size}");
+        }
+        assert_eq!(table.at(usize::MAX).protocol, Protocol::Direct(3));
+    }
+}

@@ -1,0 +1,279 @@
+//! Streams: ordered bytes between two paired endpoints, with no message boundaries.
+
+use std::collections::VecDeque;
+
+use ucs::{Status, slab::Key};
+
+use super::cursor::Cursor;
+use super::engine::{Core, Engine};
+use super::flush::Duty;
+use super::held::{Envelope, Place, Source};
+use super::request::{Op, Request, Step};
+use super::wire::id;
+use super::{EndpointId, Held, Iov, Posted};
+
+/// Long sends go in pieces of this size, between which a throttle takes effect.
+const PIECE: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Stream {
+    /// Apart from the endpoint's queue, so that a throttled stream holds up nothing else.
+    pub sends: VecDeque<Key>,
+    pub receives: VecDeque<Key>,
+    /// Bytes that no receive has taken. There are none while a receive waits.
+    chunks: VecDeque<Key>,
+    /// How much we may send although we are throttled.
+    pub wanted: usize,
+    /// Whether we have asked the throttled peer for more since bytes last came.
+    asked: bool,
+    reported: bool,
+}
+
+impl Stream {
+    pub fn has_data(&self) -> bool {
+        !self.chunks.is_empty()
+    }
+
+    pub fn next_send(&mut self, throttled: bool) -> Option<Key> {
+        self.sends.pop_front_if(|_| !throttled || self.wanted > 0)
+    }
+}
+
+impl Engine {
+    pub(super) fn post_stream_send(&mut self, to: Key, mut cursor: Cursor, cookie: u64) -> Posted {
+        let len = cursor.len();
+        if let Some(bytes) = cursor.whole().filter(|_| len > 0)
+            && let Some(posted) = self.send_short(to, id::STREAM, len as u64, [&[], bytes], cookie)
+        {
+            return posted;
+        }
+        let usable = self.core.usable(to).map(drop);
+        if usable.is_err() || len == 0 {
+            return usable.into();
+        }
+        let request = Request::new(
+            Some(cookie),
+            Op::StreamSend { started: false },
+            Step::Queued,
+            cursor,
+        );
+        let key = self.core.enlist(to, request, Duty::MESSAGE);
+        self.core.endpoints[to].stream.sends.push_back(key);
+        self.core.stir(to);
+        self.launch(key, |_| {})
+    }
+
+    pub(super) fn post_stream_receive(
+        &mut self,
+        from: Key,
+        cursor: Cursor,
+        granule: usize,
+        cookie: u64,
+    ) -> Posted {
+        if !self.core.endpoints.contains(from) {
+            return Err(Status::Closed).into();
+        } else if cursor.len() == 0 {
+            return Ok(()).into();
+        }
+        let request = Request::new(
+            Some(cookie),
+            Op::StreamReceive {
+                granule: granule.max(1),
+            },
+            Step::Posted,
+            cursor,
+        );
+        let key = self.core.enlist(from, request, Duty::empty());
+        self.core.endpoints[from].stream.receives.push_back(key);
+        self.launch(key, |engine| engine.core.serve_stream(from, key))
+    }
+
+    /// The next chunk that arrived, which must go to `release`.
+    pub fn stream_take(&mut self, from: EndpointId) -> Result<Option<(Held, Iov)>, Status> {
+        let core = &mut self.core;
+        let endpoint = core.endpoints.get_mut(from.0).ok_or(Status::Closed)?;
+        if let Some(key) = endpoint.stream.chunks.pop_front() {
+            return Ok(Some((Held(key), core.held[key].expose(key).0)));
+        }
+        if endpoint.throttling {
+            core.ask_stream(from.0);
+            self.settle();
+        }
+        self.core.stream_status(from.0).map(|()| None)
+    }
+
+    /// An endpoint that has got stream data since it was last returned.
+    pub fn stream_poll(&mut self) -> Option<EndpointId> {
+        while let Some(key) = self.core.readable.pop_front() {
+            let Some(endpoint) = self.core.endpoints.get_mut(key) else {
+                continue;
+            };
+            endpoint.stream.reported = false;
+            if endpoint.stream.has_data() && endpoint.owned {
+                return Some(EndpointId(key));
+            }
+        }
+        None
+    }
+}
+
+impl Core {
+    pub fn begin_stream(&mut self, to: Key, key: Key) {
+        let (endpoint, request) = (&mut self.endpoints[to], &self.requests[key]);
+        // A packer may be unable to stop at a piece's end.
+        let limit = if request.cursor.address().is_some() {
+            PIECE
+        } else {
+            usize::MAX
+        };
+        let len = request.cursor.left().min(limit);
+        endpoint.stream.wanted = endpoint.stream.wanted.saturating_sub(len);
+        endpoint.start(key, id::STREAM, len as u64, &[], len);
+    }
+
+    /// Why no more bytes will come, if so.
+    fn stream_status(&self, from: Key) -> Result<(), Status> {
+        let endpoint = self.endpoints.get(from).ok_or(Status::Closed)?;
+        endpoint.status.and(if endpoint.peer_done {
+            Err(Status::ConnectionReset)
+        } else {
+            Ok(())
+        })
+    }
+
+    /// Gives a new receive the bytes that were waiting.
+    fn serve_stream(&mut self, from: Key, key: Key) {
+        let (stream, request) = (&mut self.endpoints[from].stream, &mut self.requests[key]);
+        while let Some(&chunk) = stream.chunks.front()
+            && request.cursor.left() > 0
+            && request.outcome.result.is_ok()
+        {
+            let message = &mut self.held[chunk];
+            let count = message.len.min(request.cursor.left());
+            let result = request
+                .cursor
+                .write(&self.context, &message.bytes()[..count]);
+            request.note(result);
+            message.skip(count);
+            if message.len == 0 {
+                stream.chunks.pop_front();
+                self.held
+                    .remove(chunk)
+                    .into_iter()
+                    .for_each(|it| it.recycle(&mut self.pool));
+            }
+        }
+        if !self.stream_progressed(from, key) {
+            match self.stream_status(from) {
+                Ok(()) => self.want_stream(from),
+                Err(cause) => self.end_stream_receives(from, cause),
+            }
+        }
+    }
+
+    /// Completes a receive if it has enough, and says whether it did.
+    fn stream_progressed(&mut self, from: Key, key: Key) -> bool {
+        let request = &mut self.requests[key];
+        let Op::StreamReceive { granule } = request.op else {
+            return false;
+        };
+        let got = request.cursor.offset();
+        request.outcome.len = got;
+        let enough = request.cursor.left() == 0
+            || got > 0 && got % granule == 0
+            || request.outcome.result.is_err();
+        if enough {
+            self.endpoints[from].stream.receives.pop_front();
+            self.finish(key, Ok(()));
+        }
+        enough
+    }
+
+    pub fn stream_bytes(&mut self, from: Key, mut bytes: &[u8]) -> Result<(), Status> {
+        self.endpoints[from].stream.asked = false;
+        while !bytes.is_empty() {
+            let Some(&key) = self.endpoints[from].stream.receives.front() else {
+                return self.keep_stream_bytes(from, bytes);
+            };
+            let request = &mut self.requests[key];
+            let (mine, rest) = bytes.split_at(bytes.len().min(request.cursor.left()));
+            let result = request.cursor.write(&self.context, mine);
+            request.note(result);
+            self.stream_progressed(from, key);
+            bytes = rest;
+        }
+        self.want_stream(from);
+        Ok(())
+    }
+
+    /// Bytes were received in place, into the oldest receive.
+    pub fn stream_landed(&mut self, from: Key, len: usize) {
+        let stream = &mut self.endpoints[from].stream;
+        stream.asked = false;
+        if let Some(&key) = stream.receives.front() {
+            self.requests[key].cursor.advance(len);
+            self.stream_progressed(from, key);
+        }
+        self.want_stream(from);
+    }
+
+    fn keep_stream_bytes(&mut self, from: Key, bytes: &[u8]) -> Result<(), Status> {
+        let envelope = Envelope {
+            from,
+            word: 0,
+            len: bytes.len(),
+            ack: 0,
+            place: Place::Claimed,
+        };
+        let chunk = self.hold(envelope, Source::Eager(0), bytes.len(), None)?;
+        self.held[chunk].fill(bytes);
+        self.endpoints[from].stream.chunks.push_back(chunk);
+        self.report_readable(from);
+        Ok(())
+    }
+
+    pub fn report_readable(&mut self, from: Key) {
+        let stream = &mut self.endpoints[from].stream;
+        if stream.has_data() && !std::mem::replace(&mut stream.reported, true) {
+            self.readable.push_back(from);
+        }
+    }
+
+    /// Other messages may be what fills the pool, so a waiting receive overrides the throttle.
+    pub fn want_stream(&mut self, from: Key) {
+        let endpoint = &self.endpoints[from];
+        if endpoint.throttling && !endpoint.stream.receives.is_empty() {
+            self.ask_stream(from);
+        }
+    }
+
+    fn ask_stream(&mut self, from: Key) {
+        if !std::mem::replace(&mut self.endpoints[from].stream.asked, true) {
+            self.tell(from, id::STREAM_WANT, PIECE as u64, &[]);
+        }
+    }
+
+    pub fn stream_wanted(&mut self, by: Key, len: u64) {
+        self.endpoints[by].stream.wanted = len as usize;
+        self.stir(by);
+    }
+
+    /// Forgets what was asked under an earlier throttle.
+    pub fn restart_stream_asks(&mut self, from: Key) {
+        self.endpoints[from].stream.asked = false;
+        self.want_stream(from);
+    }
+
+    pub fn end_stream_receives(&mut self, from: Key, cause: Status) {
+        while let Some(key) = self.endpoints[from].stream.receives.pop_front() {
+            self.finish(key, Err(cause));
+        }
+    }
+
+    pub fn discard_stream(&mut self, from: Key) {
+        self.end_stream_receives(from, Status::Canceled);
+        while let Some(chunk) = self.endpoints[from].stream.chunks.pop_front() {
+            self.discard(chunk);
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Tagged messages, and the choice between eager and rendezvous that active messages share.
+
+use ucs::{Status, slab::Key};
+use uct::{Flow, Sent};
+use zerocopy::IntoBytes;
+
+use super::cursor::Cursor;
+use super::engine::{Core, Engine};
+use super::flush::Duty;
+use super::held::{Envelope, Place, Source};
+use super::inbound::Target;
+use super::matcher::Pattern;
+use super::outbound::MESSAGE_WEIGHT;
+use super::request::{Op, Outbound, Receive, Request, Step};
+use super::select::Protocol;
+use super::wire::{self, id};
+use super::{ActiveFlags, Held, Outcome, Posted, Probed, RequestId};
+
+impl Outbound {
+    pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
+        let forced_eager = active.is_some_and(|flags| flags.contains(ActiveFlags::EAGER));
+        Self {
+            word,
+            active,
+            sync,
+            forced_eager,
+            announced: false,
+            claim: None,
+            chunks: 0,
+            pulled_by: 0,
+        }
+    }
+
+    /// What the send waits for once a message with this id has gone.
+    pub fn step_after(&mut self, id: u8) -> Step {
+        self.announced =
+            matches!(id, id::TAG_OFFER | id::ACTIVE_OFFER) || self.sync && id != id::DATA;
+        if self.announced {
+            Step::Awaiting
+        } else {
+            Step::Draining
+        }
+    }
+}
+
+impl Engine {
+    /// Sends a whole message straight from the call, if nothing is ahead of it and there is room.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        to: Key,
+        id: u8,
+        word: u64,
+        parts: [&[u8]; 2],
+        cookie: u64,
+    ) -> Option<Posted> {
+        let [header, payload] = parts;
+        let endpoint = self.core.endpoints.get(to)?;
+        let len = header.len() + payload.len();
+        if len >= endpoint.inline_below || self.core.budget <= 0 {
+            return None;
+        }
+        let route = endpoint.route?;
+        let iface = &mut self.net[route.iface];
+        let sent = match header.is_empty() {
+            true => iface.send_short(route.link, id, word, payload),
+            false => iface
+                .send(route.link, id, word, header, payload)
+                .map(|sent| sent.0),
+        };
+        let posted = match sent {
+            Ok(Sent::Done) => Posted::Done(Outcome::OK),
+            Ok(Sent::Queued) => self.await_drain(to, cookie),
+            _ => return None,
+        };
+        self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
+        self.core.counters.short_sends += 1;
+        Some(posted)
+    }
+
+    fn await_drain(&mut self, to: Key, cookie: u64) -> Posted {
+        let op = Op::StreamSend { started: true };
+        let request = Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY);
+        let key = self.core.enlist(to, request, Duty::MESSAGE);
+        self.core.endpoints[to].draining.push(key);
+        self.rouse();
+        Posted::Pending(RequestId(key))
+    }
+
+    /// Queues a tagged or active message.
+    pub(super) fn post_send(
+        &mut self,
+        to: Key,
+        send: Outbound,
+        header: &[u8],
+        cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        if let Err(status) = self.core.usable(to) {
+            return Err(status).into();
+        }
+        let mut request = Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor);
+        if !header.is_empty() {
+            match self.core.pool.get(header.len()) {
+                Ok(copy) => request.owned.insert(copy).copy_from_slice(header),
+                Err(status) => return Err(status).into(),
+            }
+        }
+        self.submit(to, request, Duty::MESSAGE)
+    }
+
+    /// Picks the protocol of the send at the head of the queue, and starts its message.
+    pub(super) fn begin_send(&mut self, to: Key, key: Key) {
+        let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
+        let Op::Send(send) = &request.op else { return };
+        let (len, memory) = (request.cursor.len(), request.cursor.memory());
+        if send.pulled_by != 0 {
+            return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
+        }
+        let flags = send.active.unwrap_or_default();
+        let eager = matches!(
+            endpoint.plan.messages(memory).at(len).protocol,
+            Protocol::Short | Protocol::Eager
+        );
+        let eager = eager && !endpoint.throttled && !flags.contains(ActiveFlags::RENDEZVOUS);
+        if !eager && !send.forced_eager {
+            return self.offer(to, key);
+        }
+        self.core.counters.eager_sends += 1;
+        let header = request.owned.as_deref().unwrap_or_default();
+        let (whole, long) = if send.active.is_some() {
+            (id::ACTIVE, id::ACTIVE_LONG)
+        } else {
+            (id::TAG, id::TAG_LONG)
+        };
+        if !send.sync && header.len() + len <= endpoint.plan.max_whole {
+            endpoint.start(key, whole, send.word, &[header], len);
+        } else {
+            let lead = wire::Long {
+                len: len as u64,
+                ack: if send.sync { key.to_bits() } else { 0 },
+            };
+            endpoint.start(key, long, send.word, &[lead.as_bytes(), header], len);
+        }
+    }
+
+    #[inline]
+    pub(super) fn post_receive(&mut self, pattern: Pattern, cursor: Cursor, cookie: u64) -> Posted {
+        let core = &mut self.core;
+        if !core.unexpected.is_empty()
+            && let Some((held, _)) = core.unexpected.find(pattern, true)
+        {
+            let order = core.next_order();
+            return self.receive_held(held, Some((pattern, order)), cursor, cookie);
+        }
+        let order = core.next_order();
+        let op = Op::Receive(Receive {
+            posted: Some((pattern, order)),
+            ack: 0,
+            offer: None,
+        });
+        let key = core
+            .requests
+            .insert(Request::new(Some(cookie), op, Step::Posted, cursor));
+        core.receives.post(pattern, key, order);
+        Posted::Pending(RequestId(key))
+    }
+
+    /// Receives one particular message, which is not in the matcher.
+    pub(super) fn receive_held(
+        &mut self,
+        held: Key,
+        posted: Option<(Pattern, u64)>,
+        mut cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        let core = &mut self.core;
+        let message = &core.held[held];
+        if matches!(message.source, Source::Eager(filled) if filled == message.len)
+            && message.ack == 0
+        {
+            let result = cursor.write(&core.context, message.bytes());
+            let outcome = Outcome {
+                result,
+                len: message.len,
+                word: message.word,
+            };
+            core.discard(held);
+            if !core.throttling.is_empty() {
+                core.relieve();
+                self.settle();
+            }
+            return Posted::Done(outcome);
+        }
+        let op = Op::Receive(Receive {
+            posted,
+            ack: 0,
+            offer: None,
+        });
+        let key = core
+            .requests
+            .insert(Request::new(Some(cookie), op, Step::Awaiting, cursor));
+        self.launch(key, |engine| engine.core.take(held, key))
+    }
+
+    /// The oldest waiting message whose tag equals `tag` in the bits of `mask`. If it is removed,
+    /// it must go to `tag_recv_probed` or `release`.
+    pub fn tag_probe(&mut self, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
+        let (key, tag) = self.core.unexpected.find(Pattern::new(tag, mask), remove)?;
+        let message = &mut self.core.held[key];
+        if remove {
+            message.place = Place::Claimed;
+        }
+        Some(Probed {
+            tag,
+            len: message.len,
+            message: Held(key),
+        })
+    }
+}
+
+impl Core {
+    /// With no receive left, further messages would only be copied aside.
+    #[inline]
+    pub fn after_match(&self) -> Flow {
+        if self.receives.is_empty() {
+            Flow::Pause
+        } else {
+            Flow::Continue
+        }
+    }
+
+    /// A whole message arrived.
+    #[inline]
+    pub fn tag_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let Some(key) = self.receives.take(tag) else {
+            let held = self.hold_unexpected(from, tag, bytes.len(), 0)?;
+            self.held[held].fill(bytes);
+            return Ok(Flow::Continue);
+        };
+        // A posted receive has no ties to undo.
+        let request = &mut self.requests[key];
+        let result = request.cursor.write(&self.context, bytes);
+        let cookie = request.cookie;
+        self.requests.remove(key);
+        self.report(
+            key,
+            cookie,
+            Outcome {
+                result,
+                len: bytes.len(),
+                word: tag,
+            },
+        );
+        Ok(self.after_match())
+    }
+
+    fn hold_unexpected(
+        &mut self,
+        from: Key,
+        tag: u64,
+        len: usize,
+        ack: u64,
+    ) -> Result<Key, Status> {
+        let envelope = Envelope {
+            from,
+            word: tag,
+            len,
+            ack,
+            place: Place::Unexpected,
+        };
+        let held = self.hold(envelope, Source::Eager(0), len, None)?;
+        self.counters.unexpected += 1;
+        self.unexpected.push(tag, held);
+        Ok(held)
+    }
+
+    pub fn long_tag_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let (wire::Long { len, ack }, first) = wire::split(bytes)?;
+        if self.endpoints[from].inbound.left > 0 {
+            return Err(Status::Protocol);
+        }
+        let Some(key) = self.receives.take(tag) else {
+            let held = self.hold_unexpected(from, tag, len as usize, ack)?;
+            return self.receive(from, Target::Held(held), len, first);
+        };
+        let request = &mut self.requests[key];
+        (request.outcome.len, request.outcome.word) = (len as usize, tag);
+        if len > request.cursor.len() as u64 {
+            request.note(Err(Status::Truncated));
+        }
+        if let Op::Receive(receive) = &mut request.op {
+            receive.ack = ack;
+        }
+        self.attach(key, from, Step::Landing);
+        self.receive(from, Target::Request(key), len, first)
+    }
+
+    pub fn tag_offered(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let held = self.hold_offer(from, tag, Place::Unexpected, bytes, false)?;
+        match self.receives.take(tag) {
+            Some(key) => self.take(held, key),
+            None => {
+                self.counters.unexpected += 1;
+                self.unexpected.push(tag, held);
+            }
+        }
+        Ok(Flow::Continue)
+    }
+
+    /// The sender took back the message that a request had matched. A posted receive goes back to
+    /// its place, as if the message had never been.
+    pub fn unmatch(&mut self, key: Key) {
+        let Some(request) = self.requests.get_mut(key) else {
+            return;
+        };
+        let Op::Receive(Receive {
+            posted: Some((pattern, order)),
+            ..
+        }) = request.op
+        else {
+            return self.finish(key, Err(Status::Canceled));
+        };
+        if let Some(endpoint) = request
+            .endpoint
+            .take()
+            .and_then(|key| self.endpoints.get_mut(key))
+        {
+            endpoint.requests -= 1;
+        }
+        request.op = Op::Receive(Receive {
+            posted: Some((pattern, order)),
+            ack: 0,
+            offer: None,
+        });
+        (request.step, request.outcome) = (Step::Posted, Outcome::OK);
+        request.cursor.rewind();
+        match self.unexpected.find(pattern, true) {
+            Some((held, _)) => self.take(held, key),
+            None => self.receives.restore(pattern, key, order),
+        }
+    }
+}

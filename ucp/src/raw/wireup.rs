@@ -1,0 +1,353 @@
+//! Worker addresses, and endpoints made from them.
+//!
+//! A worker's nth endpoint to a peer pairs with the peer's nth endpoint back. Whichever end speaks
+//! first says `HELLO` on its link, and the other takes that link over. If both speak at once, each
+//! keeps sending on its own.
+
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status, slab::Key};
+use uct::{Attr, Caps, Flow, IfaceId, MemoryType, Message, Scope};
+
+use super::EndpointId;
+use super::config::ProtoInfo;
+use super::endpoint::{Endpoint, Lane, Path, Peer, Phase, Route};
+use super::engine::{Chore, Core, Engine};
+use super::packed::{self, Entries, Kind};
+use super::select::{Inputs, Plan, by_type};
+use super::wire::id;
+
+/// Message lanes are compared at this size.
+const TYPICAL_MESSAGE: f64 = 1024.0;
+
+/// A local interface that reaches a peer.
+pub(super) struct Reach {
+    pub iface: IfaceId,
+    /// With the cost to this peer.
+    pub attr: Attr,
+    pub address: Vec<u8>,
+}
+
+/// What a peer's address offers to this worker.
+pub(super) struct Survey {
+    pub peer: Peer,
+    /// The message lanes, best first.
+    pub messages: Vec<Reach>,
+    pub one_sided: Vec<Reach>,
+    /// Each other transport, and why it is of no use.
+    pub refused: Vec<(&'static str, String)>,
+}
+
+impl Engine {
+    /// What a peer needs in order to connect.
+    pub fn address(&self, network_only: bool) -> Vec<u8> {
+        let ifaces = self
+            .core
+            .ifaces
+            .iter()
+            .filter(|it| it.listed && (!network_only || it.attr.scope == Scope::Network));
+        let parts: Vec<_> = ifaces
+            .map(|iface| (iface.name, self.net[iface.id].address()))
+            .collect();
+        let entries: Entries = parts
+            .iter()
+            .map(|(name, bytes)| (*name, &bytes[..]))
+            .collect();
+        packed::pack(Kind::Address, &[self.id(), self.core.context.id], &entries)
+    }
+
+    /// The identity of the worker that an address names.
+    pub fn id_of(address: &[u8]) -> Result<u64> {
+        Ok(packed::unpack::<[u64; 2]>(Kind::Address, address)?.0[0])
+    }
+
+    pub(super) fn survey(&self, address: &[u8]) -> Result<Survey> {
+        let ([worker, context], entries) = packed::unpack::<[u64; 2]>(Kind::Address, address)?;
+        let peer = Peer {
+            worker,
+            context,
+            address: address.to_vec(),
+        };
+        let mut survey = Survey {
+            peer,
+            messages: Vec::new(),
+            one_sided: Vec::new(),
+            refused: Vec::new(),
+        };
+        for transport in self.core.context.transports() {
+            let name = transport.component.name;
+            let reach = transport.domain.clone().and_then(|_| {
+                let iface = self
+                    .core
+                    .ifaces
+                    .iter()
+                    .find(|iface| iface.name == name)
+                    .ok_or(Status::NoDevice)?;
+                let absent =
+                    || Error::new(Status::Unreachable, "the peer's address does not offer it");
+                let (_, address) = entries
+                    .iter()
+                    .find(|entry| entry.0 == name)
+                    .ok_or_else(absent)?;
+                let attr = Attr {
+                    cost: self.net[iface.id].reach(address)?,
+                    ..iface.attr
+                };
+                Ok(Reach {
+                    iface: iface.id,
+                    attr,
+                    address: address.to_vec(),
+                })
+            });
+            match reach {
+                Err(why) => survey.refused.push((name, why.to_string())),
+                Ok(reach) => {
+                    if reach.attr.caps.contains(Caps::ONE_SIDED) {
+                        survey.one_sided.push(Reach {
+                            address: reach.address.clone(),
+                            ..reach
+                        });
+                    }
+                    if reach.attr.caps.contains(Caps::MESSAGES) {
+                        survey.messages.push(reach);
+                    }
+                }
+            }
+        }
+        let time = |it: &Reach| {
+            it.attr.cost.overhead + it.attr.cost.latency + TYPICAL_MESSAGE / it.attr.cost.bandwidth
+        };
+        survey.messages.sort_by(|a, b| time(a).total_cmp(&time(b)));
+        Ok(survey)
+    }
+
+    /// Opens a link on the best of these lanes that takes one, noting why the better ones did not.
+    pub(super) fn open_route(&mut self, survey: &mut Survey, within: Scope) -> Option<Route> {
+        for reach in survey
+            .messages
+            .iter()
+            .filter(|reach| reach.attr.scope <= within)
+        {
+            let iface = reach.iface;
+            match self.net[iface].connect(&reach.address, self.core.paths.next_key().to_bits()) {
+                Ok(link) => return Some(self.core.add_path(iface, link)),
+                Err(why) => survey
+                    .refused
+                    .push((self.core.ifaces[iface.index()].name, why.to_string())),
+            }
+        }
+        None
+    }
+
+    /// Makes an endpoint to the worker with this address. It may be one that the peer opened
+    /// first, and so may have a cookie already.
+    pub fn connect(&mut self, address: &[u8]) -> Result<EndpointId> {
+        let mut survey = self.survey(address)?;
+        let worker = survey.peer.worker;
+        let pair = (
+            worker,
+            self.core.connects.get(&worker).copied().unwrap_or(0),
+        );
+        let waiting = self.core.pairs.get(&pair).copied();
+        let key = match waiting.filter(|&key| !self.core.endpoints[key].retiring) {
+            Some(key) => key,
+            None => {
+                let route = self
+                    .open_route(&mut survey, Scope::Network)
+                    .ok_or_else(|| unreachable(&survey))?;
+                let key = self.core.add_endpoint(route, Phase::Silent);
+                self.core.pair(key, pair);
+                self.acquaint(key, survey);
+                key
+            }
+        };
+        self.core.connects.insert(worker, pair.1 + 1);
+        self.core.endpoints[key].owned = true;
+        self.core.report_readable(key);
+        self.rouse();
+        Ok(EndpointId(key))
+    }
+
+    /// Learns about the peer of an endpoint that it opened.
+    pub(super) fn meet(&mut self, key: Key, address: &[u8]) {
+        match self.survey(address) {
+            Ok(survey) => self.acquaint(key, survey),
+            Err(error) => self.core.fail(key, error.status()),
+        }
+    }
+
+    /// Gives an endpoint its lanes and its tables.
+    pub(super) fn acquaint(&mut self, key: Key, survey: Survey) {
+        let Some(route) = self
+            .core
+            .endpoints
+            .get(key)
+            .and_then(|endpoint| endpoint.route)
+        else {
+            return;
+        };
+        let reached = survey
+            .messages
+            .iter()
+            .find(|reach| reach.iface == route.iface);
+        let messages = reached.map_or(self.core.ifaces[route.iface.index()].attr, |reach| {
+            reach.attr
+        });
+        let inputs = self.core.inputs(
+            messages,
+            survey.one_sided.iter().map(|reach| reach.attr).collect(),
+        );
+        let known = self.core.plans.len();
+        let plan = self.core.plan(inputs);
+        let lane = |Reach { iface, address, .. }| Lane {
+            iface,
+            code: self.core.ifaces[iface.index()].code,
+            address,
+            link: None,
+        };
+        let lanes = survey.one_sided.into_iter().map(lane).collect();
+        let endpoint = &mut self.core.endpoints[key];
+        (endpoint.plan, endpoint.lanes, endpoint.peer) = (plan, lanes, Some(survey.peer));
+        self.core.stir(key);
+        let first_use = self.core.plans.len() > known || self.core.endpoints.len() == 1;
+        if first_use && self.core.context.config.print_tables == ProtoInfo::Yes {
+            let _ = std::io::Write::write_all(
+                &mut std::io::stdout(),
+                self.explain(EndpointId(key)).as_bytes(),
+            );
+        }
+    }
+}
+
+fn unreachable(survey: &Survey) -> Error {
+    let reasons: Vec<_> = survey
+        .refused
+        .iter()
+        .map(|(name, why)| format!("{name}: {why}"))
+        .collect();
+    let text = format!(
+        "no transport carries messages to worker {:016x} ({}); check UCX_TLS and UCX_NET_DEVICES at both ends",
+        survey.peer.worker,
+        reasons.join("; ")
+    );
+    Error::new(Status::Unreachable, text)
+}
+
+impl Core {
+    fn inputs(&self, messages: Attr, lanes: Vec<Attr>) -> Inputs {
+        let staging = by_type(|memory| {
+            self.context
+                .device(memory)
+                .ok()
+                .filter(|_| memory != MemoryType::Host)?
+                .copy_cost()
+        });
+        Inputs {
+            messages,
+            lanes,
+            staging,
+        }
+    }
+
+    /// The plan for these inputs, shared with the endpoints that have the same.
+    pub fn plan(&mut self, inputs: Inputs) -> Arc<Plan> {
+        let known = self
+            .plans
+            .iter()
+            .position(|plan| plan.inputs == inputs)
+            .unwrap_or_else(|| {
+                self.plans
+                    .push(Arc::new(Plan::new(inputs, &self.context.config)));
+                self.plans.len() - 1
+            });
+        Arc::clone(&self.plans[known])
+    }
+
+    /// Records a link that was opened with the next path's key as its token.
+    pub fn add_path(&mut self, iface: IfaceId, link: uct::Link) -> Route {
+        Route {
+            path: self.paths.insert(Path {
+                iface,
+                link,
+                endpoint: None,
+                listener: None,
+            }),
+            iface,
+            link,
+        }
+    }
+
+    pub fn add_endpoint(&mut self, route: Route, phase: Phase) -> Key {
+        let plan = self.plan(self.inputs(self.ifaces[route.iface.index()].attr, Vec::new()));
+        let key = self.endpoints.insert(Endpoint::new(route, plan, phase));
+        self.paths[route.path].endpoint = Some(key);
+        key
+    }
+
+    fn pair(&mut self, key: Key, pair: (u64, u64)) {
+        self.endpoints[key].pair = Some(pair);
+        self.pairs.insert(pair, key);
+    }
+
+    /// Makes a link that the peer opened the endpoint's only one.
+    pub fn take_over(&mut self, key: Key, route: Route, address: &[u8]) {
+        let endpoint = &mut self.endpoints[key];
+        endpoint.phase = Phase::Open;
+        self.paths[route.path].endpoint = Some(key);
+        if let Some(old) = endpoint.route.replace(route) {
+            self.drop_path(old.path);
+        }
+        self.chores.push_back(Chore::Meet(key, address.to_vec()));
+    }
+
+    /// The first message on a link that a peer opened.
+    #[cold]
+    pub fn introduced(&mut self, path: Key, message: Message<'_>) -> Flow {
+        let Path {
+            iface,
+            link,
+            listener,
+            ..
+        } = self.paths[path];
+        let route = Route { path, iface, link };
+        let result = match (message.id, listener) {
+            (id::HELLO, None) => self.greeted(route, message),
+            (id::JOIN, None) => self.joined(route, message),
+            (id::DIAL, Some(_)) => self.dialed(path, message),
+            _ => Err(Status::Protocol.into()),
+        };
+        if let Err(why) = result {
+            ucs::warn!("dropping a connection: {why}");
+            self.drop_path(path);
+        }
+        Flow::Continue
+    }
+
+    fn greeted(&mut self, route: Route, message: Message<'_>) -> Result<()> {
+        let address = message.bytes.to_vec();
+        let pair = (Engine::id_of(&address)?, message.word);
+        let partner = self
+            .pairs
+            .get(&pair)
+            .map(|&key| (key, &mut self.endpoints[key]));
+        match partner.filter(|(_, it)| it.usable().is_ok() && it.spare.is_none()) {
+            Some((
+                key,
+                Endpoint {
+                    phase: Phase::Silent,
+                    ..
+                },
+            )) => self.take_over(key, route, &address),
+            Some((key, endpoint)) => {
+                endpoint.spare = Some(route);
+                self.paths[route.path].endpoint = Some(key);
+            }
+            None => {
+                let key = self.add_endpoint(route, Phase::Open);
+                self.pair(key, pair);
+                self.chores.push_back(Chore::Meet(key, address));
+            }
+        }
+        Ok(())
+    }
+}
