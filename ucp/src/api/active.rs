@@ -156,7 +156,7 @@ impl<M: Mode> Worker<M> {
 
     fn set_handler(&self, id: u16, handler: Option<Handler<M>>) {
         let unneeded = self.0.with(|state| {
-            let Some(engine) = state.engine.as_mut().filter(|_| !state.closing) else {
+            let Some(engine) = &mut state.engine else {
                 return handler;
             };
             engine.active_hold(id, handler.is_some());
@@ -194,8 +194,7 @@ impl<M: Mode> Handlers<M> {
         !self.dispatching && !self.queue.is_empty()
     }
 
-    pub fn take_all(&mut self) -> Vec<Option<Handler<M>>> {
-        (self.lent, self.warned) = (None, true);
+    pub fn clear(&mut self) -> Vec<Option<Handler<M>>> { self.lent = None; self.queue.clear();
         mem::take(&mut self.by_id)
     }
 
@@ -250,7 +249,7 @@ impl<M: Mode> State<M> {
             };
             self.handlers.lent = Some(message.id);
             let message = ActiveMessage {
-                hold: Hold::new(handle, self, held),
+                hold: Hold::new(handle, held),
                 from: message.from,
                 header: message.header,
                 payload: message.payload,

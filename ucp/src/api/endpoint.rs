@@ -18,6 +18,11 @@ use crate::raw::{Close, EndpointId, EndpointInfo, Engine};
 const WATCHED: u64 = 1;
 const OWNER: u64 = 2;
 
+#[inline(always)]
+fn check_open(engine: &Engine, id: EndpointId, owner: bool) -> Result<(), Status> {
+if owner && engine.cookie(id) < OWNER { Err(Status::Closed) } else { Ok(()) }
+}
+
 /// A connection from one worker to another. Endpoints are equal if they name the same one.
 ///
 /// Dropping the last clone of one that came from [`connect`](Worker::connect),
@@ -61,8 +66,13 @@ impl<M: Mode> Endpoint<M> {
         call: Call<'a>,
         buffer: B,
     ) -> Operation<'a, B, M> {
-        Operation::new(&self.handle, call, buffer)
-    }
+        Operation::on(self, call, buffer) }
+
+/// The engine keeps a closed endpoint working for replies, until the peer has closed it too.
+#[inline(always)]
+pub(super) fn check_open(&self, engine: &Engine) -> Result<(), Status> {
+check_open(engine, self.id, self.owner)
+}
 
     /// Ends when the messages started so far have left this process, and the puts, gets and atomic
     /// operations have taken effect. Fails if the target refused any of those.
@@ -88,19 +98,21 @@ impl<M: Mode> Endpoint<M> {
         });
     }
 
-    /// Why the connection ended, once it has: the peer closed it or died, or this side closed it.
+    /// Why the connection ended, once it has: this side closed it, or the peer died or aborted it.
+    /// A peer's graceful close also ends a connection that was dialed. One that was made by
+    /// worker address stays open the other way.
     ///
     /// Its requests fail by themselves, but a tagged receive belongs to no endpoint and does not.
     pub fn ended(&self) -> Watch<'_, Status, M> {
-        let subject = [self.id.0.to_bits(), 0];
+        let subject = [self.id.0.to_bits(), self.owner.into()];
         Watch::new(
             &self.handle,
             Topic::Connections,
             subject,
-            |_, state, [id, _]| {
+            |_, state, [id, owner]| {
                 let id = EndpointId(Key::from_bits(id)?);
                 let status = state.engine().and_then(|engine| {
-                    engine.status(id)?;
+                    check_open(engine, id, owner != 0).and(engine.status(id))?;
                     engine.set_cookie(id, engine.cookie(id) | WATCHED);
                     Ok(())
                 });
@@ -158,7 +170,8 @@ impl<M: Mode> Endpoint<M> {
 
 /// Streams.
 impl<M: Mode> Worker<M> {
-    /// An endpoint whose stream got bytes since it was last returned. Dropping it closes nothing.
+    /// One of this worker's own endpoints, whose stream got bytes since it was last returned.
+    /// Dropping the result closes nothing.
     pub fn stream_ready(&self) -> Watch<'_, Endpoint<M>, M> {
         Watch::new(&self.0, Topic::Data, [0; 2], |handle, state, _| {
             let id = state.engine.as_mut()?.stream_poll()?;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 
 use super::buffer::{Buffer, Describe};
+use super::endpoint::Endpoint;
 use super::handle::{Handle, Mode, Single};
 use super::hold::Hold;
 use super::request::{Completion, Pending, Request, Stage, completion};
@@ -103,6 +104,7 @@ impl Call<'_> {
 
 enum Origin<'a, M: Mode> {
     Worker(&'a Handle<M>),
+Endpoint(&'a Endpoint<M>),
     /// The message to receive, which is discarded if the operation never starts.
     Message(Hold<M>),
 }
@@ -143,7 +145,11 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
     }
 
     #[inline(always)]
-    pub(super) fn receiving(hold: Hold<M>, call: fn(Held) -> Call<'a>, buffer: B) -> Self {
+pub(super) fn on(endpoint: &'a Endpoint<M>, call: Call<'a>, buffer: B) -> Self {
+Self { origin: Origin::Endpoint(endpoint), call, buffer, limit: None }
+}
+
+#[inline(always)] pub(super) fn receiving(hold: Hold<M>, call: fn(Held) -> Call<'a>, buffer: B) -> Self {
         Self {
             call: call(hold.held.expect("only a receive takes the message")),
             origin: Origin::Message(hold),
@@ -152,14 +158,15 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
         }
     }
 
-    /// Cancels the operation, with [`Status::TimedOut`], if it takes longer than this.
+    /// Sets a [`deadline`](Self::deadline) this long after the start.
     #[inline]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.limit = Some(Limit::After(timeout));
         self
     }
 
-    /// Cancels the operation, with [`Status::TimedOut`], if it is not over by then.
+    /// Cancels the operation, with [`Status::TimedOut`], if it is not over by then. A receive
+    /// that is in mid-message loses that message.
     #[inline]
     pub fn deadline(mut self, deadline: Instant) -> Self {
         self.limit = Some(Limit::At(deadline));
@@ -193,16 +200,16 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
     /// The buffer may move, but must be neither used nor dropped until the request is over.
     #[inline(always)]
     unsafe fn post(&mut self) -> Stage<M> {
-        let (handle, held) = match &mut self.origin {
-            Origin::Worker(handle) => (*handle, None),
-            Origin::Message(hold) => (&hold.handle, Some(&mut hold.held)),
+        let (handle, endpoint, held) = match &mut self.origin { Origin::Worker(handle) => (*handle, None, None),
+Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None), Origin::Message(hold) => (&hold.handle, None, Some(&mut hold.held)),
         };
         let (call, limit, buffer) = (self.call, self.limit, &mut self.buffer);
         let stage = handle.with(
             #[inline(always)]
             |state| {
                 let engine = state.engine.as_mut().ok_or(Status::Closed)?;
-                let data = Describe::data(buffer, &mut state.lists.pieces)?;
+                endpoint.map_or(Ok(()), |endpoint| endpoint.check_open(engine))?;
+let data = Describe::data(buffer, &mut state.lists.pieces)?;
                 let cookie = state.slots.next_key().to_bits();
                 // SAFETY: the caller vouches for the buffer, and the lists are set aside below.
                 let posted = unsafe { call.post(engine, data, &mut state.lists, cookie) }?;

@@ -50,6 +50,8 @@ impl Context {
     /// The range must stay allocated, initialized and writable until the region and all its
     /// [slices](Region::slice) are dropped, which a request that holds one delays. Peers and
     /// operations may use it at any moment until then, so no reference to it may be live.
+    /// An access that a peer on this host or another thread has begun by then may still finish,
+    /// so agree with the peers before the memory is used for something else.
     pub unsafe fn map(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
         let address = start.expose_provenance();
         // SAFETY: the caller keeps the range valid.

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Instant;
 use std::{fmt, mem, thread};
 
 use ucs::slab::Key;
@@ -11,7 +12,7 @@ use super::handle::{Handle, Mode, Single};
 use super::orphan::Orphan;
 use super::state::{Owner, State};
 use super::task::Ticket;
-use crate::raw::{Outcome, RequestId};
+use crate::raw::{Engine, Outcome, RequestId};
 
 /// How an operation ended. Its buffer comes back either way.
 pub type Completion<B = ()> = Result<Done<B>, Failed<B>>;
@@ -185,7 +186,9 @@ impl<M: Mode> Pending<M> {
     /// Runs none of the user's code meanwhile, since that could panic again.
     #[cold]
     fn cancel_and_drain(self) {
-        self.handle.with(|state| self.cancel(state));
+        // Unlike a cancel, this also ends a receive whose sender has stalled.
+let expire = |engine: &mut Engine| engine.set_deadline(self.id, Instant::now());
+self.handle.with(|state| state.engine.as_mut().map(expire));
         let pump = |state: &mut State<M>| {
             state.pump();
             self.outcome(state)
@@ -256,8 +259,9 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
         self.finish(outcome)
     }
 
-    /// Ends the operation soon, without waiting for the peer: with [`Status::Canceled`], or as
-    /// usual if it is too late. The peer gets a message whole or not at all.
+    /// Ends the operation with [`Status::Canceled`], without waiting for the peer, who gets a
+    /// message whole or not at all. If it is too late, as for a receive that has matched a message,
+    /// the operation ends as usual.
     pub fn cancel(&self) {
         if let Some(pending) = self.pending() {
             pending.handle.control(|state| pending.cancel(state));

@@ -68,10 +68,8 @@ pub(super) struct State<M: Mode> {
     pub news: u64,
     /// `news` when [`Worker::wait`](super::Worker::wait) last returned.
     pub reported: u64,
-    /// Messages in the user's hands. Their bytes are the engine's, so it has to outlive them.
-    pub holds: usize,
-    /// Whether the [`Worker`](super::Worker) was dropped.
-    pub closing: bool,
+    /// What is left of the engine after that: the bytes of messages in the user's hands.
+    remains: Option<Box<dyn Send>>,
 }
 
 pub(super) fn failure(status: Status) -> Outcome {
@@ -97,8 +95,7 @@ impl<M: Mode> State<M> {
             ring_due: false,
             news: 0,
             reported: 0,
-            holds: 0,
-            closing: false,
+            remains: None,
         }
     }
 
@@ -189,10 +186,8 @@ impl<M: Mode> State<M> {
         }
     }
 
-    /// Ends every request. Dropping the engine first ends its use of their buffers.
-    fn shut_down(&mut self) {
-        self.disturb();
-        self.engine = None;
+    /// Ends every request, after the engine's use of their buffers.
+    pub fn shut_down(&mut self) { self.disturb(); self.remains = self.engine.take().map(Engine::into_held);
         let pending = self.slots.iter().filter(|(_, slot)| slot.outcome.is_none());
         for key in pending.map(|(key, _)| key).collect::<Vec<_>>() {
             self.complete(key, failure(Status::Canceled));
@@ -244,18 +239,5 @@ impl<M: Mode> Handle<M> {
         });
         self.notify();
         value
-    }
-
-    /// Shuts the worker down if it was dropped and none of its messages is kept.
-    #[cold]
-    pub fn shut_down_if_unused(&self) {
-        let watcher = self.with(|state| {
-            (state.closing && state.holds == 0).then(|| {
-                state.shut_down();
-                state.tasks.watcher.take()
-            })
-        });
-        drop(watcher);
-        self.notify();
     }
 }

@@ -122,7 +122,7 @@ impl<M: Mode> Worker<M> {
                 let probed = state.engine.as_mut()?.tag_probe(tag, mask, true)?;
                 let (tag, len) = (probed.tag, probed.len);
                 Some(Claimed {
-                    hold: Hold::new(handle, state, probed.message),
+                    hold: Hold::new(handle, probed.message),
                     envelope: Envelope { tag, len },
                 })
             },

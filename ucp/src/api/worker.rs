@@ -43,7 +43,6 @@ impl fmt::Debug for Address {
 /// that blocks, or while one of its futures is polled.
 ///
 /// Dropping it ends its connections, and cancels its requests; [flush](Self::flush) first.
-/// If any of its messages are still kept, that happens when the last is dropped.
 #[repr(transparent)]
 pub struct Worker<M: Mode = Single>(pub(super) Handle<M>);
 
@@ -121,13 +120,10 @@ impl<M: Mode> Worker<M> {
 
 impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
-        let handlers = self.0.with(|state| {
-            state.closing = true;
-            state.handlers.take_all()
-        });
-        // They may hold endpoints and messages, which hold the worker's state.
-        drop(handlers);
-        self.0.shut_down_if_unused();
+        let unneeded = self.0.with(|state| { state.shut_down(); (state.handlers.clear(), state.tasks.watcher.take()) });
+self.0.notify();
+// Handlers may hold endpoints and messages, which would keep the state alive for ever.
+drop(unneeded);
     }
 }
 

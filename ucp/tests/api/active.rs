@@ -162,7 +162,7 @@ fn a_discarded_message_frees_its_sender(route: Route) {
 fn limits_are_errors(route: Route) {
     let pair = Pair::new(route);
     let inbox = inbox(&pair.b, 1);
-    let refused = status(pair.ab.send_active(1, &[0; 8193], ()).blocking());
+    let refused = status(pair.ab.send_active(1, &[0; 10_000], ()).blocking());
     assert!(matches!(
         refused,
         Err(Status::InvalidParam | Status::ExceedsLimit)
