@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, hint, thread};
 
 use super::Worker;
 use super::alarm::{Alarm, Bell};
@@ -57,6 +57,7 @@ impl<M: Mode> Handle<M> {
                 (seen, idle, idle_since) = (news, 0, None);
             } else if idle < SPINS {
                 idle += 1;
+                hint::spin_loop();
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < YIELDING {
                 thread::yield_now();
             } else if let Some(value) = self.sleep(deadline, seen, &mut check) {
