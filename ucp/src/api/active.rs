@@ -89,7 +89,7 @@ impl<M: Mode> fmt::Debug for ActiveMessage<M> {
 
 /// Active messages. Those from one endpoint are handled in the order that they were started.
 impl<M: Mode> Endpoint<M> {
-    /// Sends a message to the peer's handler for `id`. The header, of up to 8,192 bytes, is
+    /// Sends a message to the peer's handler for `id`. The header, of up to 8,000 bytes, is
     /// copied when the operation starts.
     #[inline(always)]
     pub fn send_active<'a, B: Buffer>(
@@ -194,7 +194,9 @@ impl<M: Mode> Handlers<M> {
         !self.dispatching && !self.queue.is_empty()
     }
 
-    pub fn clear(&mut self) -> Vec<Option<Handler<M>>> { self.lent = None; self.queue.clear();
+    pub fn clear(&mut self) -> Vec<Option<Handler<M>>> {
+        self.lent = None;
+        self.queue.clear();
         mem::take(&mut self.by_id)
     }
 

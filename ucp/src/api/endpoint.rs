@@ -20,7 +20,11 @@ const OWNER: u64 = 2;
 
 #[inline(always)]
 fn check_open(engine: &Engine, id: EndpointId, owner: bool) -> Result<(), Status> {
-if owner && engine.cookie(id) < OWNER { Err(Status::Closed) } else { Ok(()) }
+    if owner && engine.cookie(id) < OWNER {
+        Err(Status::Closed)
+    } else {
+        Ok(())
+    }
 }
 
 /// A connection from one worker to another. Endpoints are equal if they name the same one.
@@ -66,13 +70,14 @@ impl<M: Mode> Endpoint<M> {
         call: Call<'a>,
         buffer: B,
     ) -> Operation<'a, B, M> {
-        Operation::on(self, call, buffer) }
+        Operation::on(self, call, buffer)
+    }
 
-/// The engine keeps a closed endpoint working for replies, until the peer has closed it too.
-#[inline(always)]
-pub(super) fn check_open(&self, engine: &Engine) -> Result<(), Status> {
-check_open(engine, self.id, self.owner)
-}
+    /// The engine keeps a closed endpoint working for replies, until the peer has closed it too.
+    #[inline(always)]
+    pub(super) fn check_open(&self, engine: &Engine) -> Result<(), Status> {
+        check_open(engine, self.id, self.owner)
+    }
 
     /// Ends when the messages started so far have left this process, and the puts, gets and atomic
     /// operations have taken effect. Fails if the target refused any of those.

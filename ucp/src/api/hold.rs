@@ -22,7 +22,9 @@ impl<M: Mode> Drop for Hold<M> {
     #[inline]
     fn drop(&mut self) {
         if let Some(held) = self.held {
-            let _ = self.handle.with(|state| state.engine().map(|engine| engine.release(held, Ok(()))));
+            let _ = self
+                .handle
+                .with(|state| state.engine().map(|engine| engine.release(held, Ok(()))));
         }
     }
 }

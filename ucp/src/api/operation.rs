@@ -104,7 +104,7 @@ impl Call<'_> {
 
 enum Origin<'a, M: Mode> {
     Worker(&'a Handle<M>),
-Endpoint(&'a Endpoint<M>),
+    Endpoint(&'a Endpoint<M>),
     /// The message to receive, which is discarded if the operation never starts.
     Message(Hold<M>),
 }
@@ -145,11 +145,17 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
     }
 
     #[inline(always)]
-pub(super) fn on(endpoint: &'a Endpoint<M>, call: Call<'a>, buffer: B) -> Self {
-Self { origin: Origin::Endpoint(endpoint), call, buffer, limit: None }
-}
+    pub(super) fn on(endpoint: &'a Endpoint<M>, call: Call<'a>, buffer: B) -> Self {
+        Self {
+            origin: Origin::Endpoint(endpoint),
+            call,
+            buffer,
+            limit: None,
+        }
+    }
 
-#[inline(always)] pub(super) fn receiving(hold: Hold<M>, call: fn(Held) -> Call<'a>, buffer: B) -> Self {
+    #[inline(always)]
+    pub(super) fn receiving(hold: Hold<M>, call: fn(Held) -> Call<'a>, buffer: B) -> Self {
         Self {
             call: call(hold.held.expect("only a receive takes the message")),
             origin: Origin::Message(hold),
@@ -200,8 +206,10 @@ Self { origin: Origin::Endpoint(endpoint), call, buffer, limit: None }
     /// The buffer may move, but must be neither used nor dropped until the request is over.
     #[inline(always)]
     unsafe fn post(&mut self) -> Stage<M> {
-        let (handle, endpoint, held) = match &mut self.origin { Origin::Worker(handle) => (*handle, None, None),
-Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None), Origin::Message(hold) => (&hold.handle, None, Some(&mut hold.held)),
+        let (handle, endpoint, held) = match &mut self.origin {
+            Origin::Worker(handle) => (*handle, None, None),
+            Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None),
+            Origin::Message(hold) => (&hold.handle, None, Some(&mut hold.held)),
         };
         let (call, limit, buffer) = (self.call, self.limit, &mut self.buffer);
         let stage = handle.with(
@@ -209,7 +217,7 @@ Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None), Origin:
             |state| {
                 let engine = state.engine.as_mut().ok_or(Status::Closed)?;
                 endpoint.map_or(Ok(()), |endpoint| endpoint.check_open(engine))?;
-let data = Describe::data(buffer, &mut state.lists.pieces)?;
+                let data = Describe::data(buffer, &mut state.lists.pieces)?;
                 let cookie = state.slots.next_key().to_bits();
                 // SAFETY: the caller vouches for the buffer, and the lists are set aside below.
                 let posted = unsafe { call.post(engine, data, &mut state.lists, cookie) }?;

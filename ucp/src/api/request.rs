@@ -187,8 +187,8 @@ impl<M: Mode> Pending<M> {
     #[cold]
     fn cancel_and_drain(self) {
         // Unlike a cancel, this also ends a receive whose sender has stalled.
-let expire = |engine: &mut Engine| engine.set_deadline(self.id, Instant::now());
-self.handle.with(|state| state.engine.as_mut().map(expire));
+        let expire = |engine: &mut Engine| engine.set_deadline(self.id, Instant::now());
+        self.handle.with(|state| state.engine.as_mut().map(expire));
         let pump = |state: &mut State<M>| {
             state.pump();
             self.outcome(state)

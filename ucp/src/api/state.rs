@@ -187,7 +187,9 @@ impl<M: Mode> State<M> {
     }
 
     /// Ends every request, after the engine's use of their buffers.
-    pub fn shut_down(&mut self) { self.disturb(); self.remains = self.engine.take().map(Engine::into_held);
+    pub fn shut_down(&mut self) {
+        self.disturb();
+        self.remains = self.engine.take().map(Engine::into_held);
         let pending = self.slots.iter().filter(|(_, slot)| slot.outcome.is_none());
         for key in pending.map(|(key, _)| key).collect::<Vec<_>>() {
             self.complete(key, failure(Status::Canceled));

@@ -120,10 +120,13 @@ impl<M: Mode> Worker<M> {
 
 impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
-        let unneeded = self.0.with(|state| { state.shut_down(); (state.handlers.clear(), state.tasks.watcher.take()) });
-self.0.notify();
-// Handlers may hold endpoints and messages, which would keep the state alive for ever.
-drop(unneeded);
+        let unneeded = self.0.with(|state| {
+            state.shut_down();
+            (state.handlers.clear(), state.tasks.watcher.take())
+        });
+        self.0.notify();
+        // Handlers may hold endpoints and messages, which would keep the state alive for ever.
+        drop(unneeded);
     }
 }
 

@@ -353,6 +353,18 @@ impl Core {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Engine {
+    /// Drops the engine, but for the bytes of the held messages, which last as long as the result.
+    pub fn into_held(mut self) -> Box<dyn Send> {
+        self.stop();
+        Box::new(std::mem::take(&mut self.core.held))
+    }
+
+    fn stop(&mut self) {
         // A device or a peer may still be copying to or from a caller's buffer.
         let keys: Vec<Key> = self.core.endpoints.keys().collect();
         keys.iter()

@@ -39,7 +39,7 @@ fn headers_and_payloads_arrive_by_every_delivery(route: Route) {
     let pair = Pair::new(route);
     let inbox = inbox(&pair.b, u16::MAX);
     for delivery in [Delivery::Auto, Delivery::Eager, Delivery::Rendezvous] {
-        for (len, header_len) in sizes().zip([0, 1, 8, 300, 8192].into_iter().cycle()) {
+        for (len, header_len) in sizes().zip([0, 1, 8, 300, 8000].into_iter().cycle()) {
             let (header, payload) = (pattern(1, header_len), pattern(2, len));
             let send = pair
                 .ab

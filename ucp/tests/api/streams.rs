@@ -98,8 +98,10 @@ fn a_server_finds_the_streams_with_data(route: Route) {
     let endpoints = clients
         .each_ref()
         .map(|client| client.connect(&server.address()).unwrap());
-    let _back = clients.each_ref().map(|client| server.connect(&client.address()).unwrap());
-let progress = || {
+    let _back = clients
+        .each_ref()
+        .map(|client| server.connect(&client.address()).unwrap());
+    let progress = || {
         clients
             .iter()
             .chain([&server])
