@@ -1,0 +1,8 @@
+//! The tools, run as their users run them.
+
+mod compare;
+mod config;
+mod info;
+mod peers;
+mod perf;
+mod support;
