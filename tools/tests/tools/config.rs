@@ -27,7 +27,7 @@ fn the_default_file_gives_the_defaults_with_every_key_set() {
     let uncommented = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&uncommented, text).unwrap();
     let (settings, tables) = (
-        Settings::from_env([], None, Some(uncommented.path())).unwrap(),
+        Settings::from_env([("", ""); 0], None, Some(uncommented.path())).unwrap(),
         ucp::raw::tables(),
     );
     settings.check(&tables).unwrap();
@@ -43,7 +43,7 @@ fn the_default_file_gives_the_defaults_with_every_key_set() {
 fn every_profile_holds_only_valid_settings() {
     let tables = ucp::raw::tables();
     for name in ["container.toml", "gpu.toml", "tcp.toml"] {
-        let settings = Settings::from_env([], None, Some(&file(name))).unwrap();
+        let settings = Settings::from_env([("", ""); 0], None, Some(&file(name))).unwrap();
         settings.check(&tables).unwrap();
         assert_eq!(settings.describe_unknown(&tables), None, "{name}");
         assert_eq!(settings.ignored(&tables), [""; 0], "{name}");

@@ -271,8 +271,8 @@ impl Options {
             Some(library) => {
                 // Where cargo leaves the library, and where an installation has it.
                 let program = std::env::current_exe()?;
-                let [built, installed] =
-                    ["libucp.so", "../lib/libucp.so.0"].map(|name| program.with_file_name(name));
+                let [built, installed] = ["libferrux_capi.so", "../lib/libucp.so.0"]
+                    .map(|name| program.with_file_name(name));
                 let own = if installed.is_file() {
                     installed
                 } else {
