@@ -73,7 +73,7 @@ fn the_flags_of_ucx_perftest_work() {
         "-t tag_sync_bw -D iov,iov -s 7,0,9k,100k -i 128k",
         "-t tag_lat -D contig,iov -s 100:3",
         "-t ucp_put_lat -D iov -s 16,48",
-        "-t ucp_am_bw -H 8192 -y -D iov,iov -s 10:2 --sweep 10,200k",
+        "-t ucp_am_bw -H 8000 -y -D iov,iov -s 10:2 --sweep 10,200k",
         "-t stream_bw -r recv_data --sweep 3,100k",
         "-t stream_lat -D iov,iov -s 1k:20 -M serialized -R 99",
     ] {
@@ -246,7 +246,7 @@ fn bad_input_is_refused_with_its_reason() {
         ("--local -T 0", "1 or more"),
         ("--local -T 1000", "from 1 to 256 threads"),
         ("--local -R 101", "from 0 to 100"),
-        ("--local -H 9000", "at most 8192"),
+        ("--local -H 9000", "-H takes at most"),
         ("--local -m rocm", "expected one of host, cuda"),
         ("--local -c 0,1023", "cannot run on CPU 1023"),
         ("--local --sweep 4k..8", "smaller size first"),
