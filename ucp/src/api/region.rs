@@ -81,7 +81,8 @@ struct Mapping {
 /// Its bytes can change at any moment, so they are never a `[u8]`: copy them in and out. Bytes
 /// that are read while they are written may be any mix of old and new.
 ///
-/// When it and its slices are dropped, its keys go stale.
+/// When it and its slices are dropped, its keys go stale. Dropping a [mapped](Context::map) one in
+/// the middle of a peer's get may reset that peer's connection.
 #[derive(Debug)]
 pub struct Region(Slice);
 

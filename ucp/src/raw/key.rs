@@ -4,7 +4,8 @@
 #![allow(unsafe_code)]
 
 use std::slice;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ucs::{Error, Result, Status};
 use uct::{Caps, MemoryType, SharedMemory};
@@ -32,7 +33,33 @@ pub(super) struct KeyFields {
     pub access: u16,
 }
 
+/// A region's entry in its context's ledger: the secret, or 0 once it is unmapped, and its bounds.
+pub(super) type Record = [AtomicU64; 4];
+
+#[inline]
+pub(super) fn record(ledger: &SharedMemory, slot: u32) -> Option<&Record> {
+    ledger.words().as_chunks().0.get(slot as usize)
+}
+
 impl KeyFields {
+    /// What follows the secret in the region's [`Record`].
+    pub fn bounds(&self) -> [u64; 3] {
+        [
+            self.address,
+            self.len,
+            u64::from(self.memory) << 16 | u64::from(self.access),
+        ]
+    }
+
+    /// Whether the owner vouches for these very fields. Direct access has no other check, so a
+    /// damaged key would otherwise reach any of the owner's memory.
+    fn is_recorded(&self, ledger: &SharedMemory) -> bool {
+        record(ledger, self.slot).is_some_and(|[secret, bounds @ ..]| {
+            self.secret != 0
+                && secret.load(Ordering::Acquire) == self.secret
+                && bounds.each_ref().map(|word| word.load(Ordering::Relaxed)) == self.bounds()
+        })
+    }
     /// The offset of a range, if the region holds it and allows the access.
     #[inline]
     pub fn permit(&self, address: u64, len: u64, need: Access) -> Result<usize, Status> {
@@ -110,7 +137,7 @@ impl Engine {
         let ledger = endpoint
             .ledger
             .clone()
-            .filter(|ledger| (fields.slot as usize) < ledger.words().len());
+            .filter(|ledger| fields.is_recorded(ledger));
         let mapped =
             (shares && ledger.is_some() && fields.address % 8 == 0).then(|| open(MEMORY_ENTRY));
         let mapped = mapped
@@ -166,12 +193,12 @@ impl RemoteKey {
     /// Fails if the region is known to be unmapped.
     #[inline]
     pub(super) fn check(&self) -> Result<(), Status> {
-        let word = self
+        let entry = self
             .0
             .ledger
             .as_ref()
-            .and_then(|ledger| ledger.words().get(self.0.fields.slot as usize));
-        match word.map(|word| word.load(Ordering::Acquire)) {
+            .and_then(|ledger| record(ledger, self.0.fields.slot));
+        match entry.map(|[secret, ..]| secret.load(Ordering::Acquire)) {
             Some(secret) if secret != self.0.fields.secret => Err(Status::InvalidKey),
             _ => Ok(()),
         }

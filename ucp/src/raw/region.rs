@@ -12,7 +12,7 @@ use ucs::{Error, Result, Status};
 use uct::{Allocation, MemoryType, SharedMemory};
 
 use super::cursor::Cursor;
-use super::key::{KeyFields, LEDGER_ENTRY, MEMORY_ENTRY};
+use super::key::{KeyFields, LEDGER_ENTRY, MEMORY_ENTRY, Record, record};
 use super::packed::{self, Entries, Kind};
 use super::{Access, Atomic, AtomicKind, Context, Data, Iov};
 
@@ -27,18 +27,21 @@ pub(super) struct Regions(Mutex<Table>);
 struct Table {
     slots: Slab<()>,
     mappings: Vec<Option<Arc<Mapping>>>,
-    /// Holds each mapped region's secret at its slot, for local peers to check before they touch it.
+    /// Holds each region's [`Record`] at its slot, for local peers to check before they touch it.
     ledger: Option<SharedMemory>,
 }
 
 impl Table {
-    fn publish(&self, slot: u32, secret: u64) {
-        if let Some(word) = self
+    fn publish(&self, fields: &KeyFields, secret: u64) {
+        if let Some([word, bounds @ ..]) = self
             .ledger
             .as_ref()
-            .and_then(|ledger| ledger.words().get(slot as usize))
+            .and_then(|ledger| record(ledger, fields.slot))
         {
-            // Pairs with the acquire load in `RemoteKey::check`.
+            for (bound, value) in bounds.iter().zip(fields.bounds()) {
+                bound.store(value, Ordering::Relaxed);
+            }
+            // Pairs with the acquire loads in `is_recorded` and `RemoteKey::check`.
             word.store(secret, Ordering::SeqCst);
         }
     }
@@ -194,7 +197,7 @@ impl Context {
         let secret = u64::from_ne_bytes(uct::Worker::random()?) | 1;
         let mut table = self.regions.0.lock();
         if table.ledger.is_none() {
-            table.ledger = Some(SharedMemory::create(LEDGER_SLOTS * size_of::<u64>())?);
+            table.ledger = Some(SharedMemory::create(LEDGER_SLOTS * size_of::<Record>())?);
         }
         let slot = table.slots.insert(());
         let fields = KeyFields {
@@ -215,7 +218,7 @@ impl Context {
         let needed = table.mappings.len().max(slot.index() as usize + 1);
         table.mappings.resize(needed, None);
         table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
-        table.publish(slot.index(), secret);
+        table.publish(&fields, secret);
         Ok(Region {
             context: Arc::clone(self),
             slot,
@@ -276,7 +279,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.mapping.mapped.store(false, Ordering::Release);
         let mut table = self.context.regions.0.lock();
-        table.publish(self.slot.index(), 0);
+        table.publish(&self.mapping.fields, 0);
         table.mappings[self.slot.index() as usize] = None;
         table.slots.remove(self.slot);
     }

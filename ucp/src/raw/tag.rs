@@ -1,7 +1,7 @@
 //! Tagged messages, and the choice between eager and rendezvous that active messages share.
 
 use ucs::{Status, slab::Key};
-use uct::{Flow, Sent};
+use uct::{Flow, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -73,6 +73,10 @@ impl Engine {
             Ok(Sent::Queued) => self.await_drain(to, cookie),
             _ => return None,
         };
+        // No descriptor announces a message to this very worker.
+        if self.core.armed && self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
+            self.rouse();
+        }
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
         self.core.counters.short_sends += 1;
         Some(posted)

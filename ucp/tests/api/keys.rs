@@ -210,11 +210,11 @@ fn a_damaged_key_stays_inside_its_region(route: Route) {
 
 fn a_region_may_go_during_a_transfer(route: Route) {
     const LARGE: usize = 8 << 20;
-    let pair = Pair::new(route);
     for (mapped, steps) in [false, true]
         .into_iter()
         .flat_map(|m| [(m, 0), (m, 1), (m, 3), (m, 9)])
     {
+        let pair = Pair::new(route);
         let (
             Target {
                 region,
@@ -231,10 +231,11 @@ fn a_region_may_go_during_a_transfer(route: Route) {
         backing.resize(backing.capacity(), 0);
         let got = pair.finish(get);
         for verdict in [status(got), verdict(&pair, pair.finish(put))] {
-            assert!(
-                matches!(verdict, Ok(()) | Err(Status::InvalidKey)),
-                "{verdict:?}"
-            );
+            match verdict {
+                Ok(()) | Err(Status::InvalidKey) => {}
+                // A reply that has begun cannot be taken back.
+                Err(cause) => assert_eq!((cause, mapped), (Status::ConnectionReset, true)),
+            }
         }
         assert!(backing == vec![0; backing.len()]);
     }

@@ -209,10 +209,15 @@ impl<M: Mode> Pair<M> {
             worker()
         };
         let ab = a.connect(&b.address()).unwrap();
-        let ba = b.connect(&a.address()).unwrap();
+        // A worker's endpoint to itself is its own other end.
+        let ba = if route == Route::ToSelf {
+            ab.clone()
+        } else {
+            b.connect(&a.address()).unwrap()
+        };
         let pair = Self { ab, ba, b, a };
-        pair.finish(pair.ab.flush().start()).unwrap();
-        pair.finish(pair.ba.flush().start()).unwrap();
+        // Setting the link up takes progress at both ends.
+        pair.exchange(0);
         pair
     }
 
