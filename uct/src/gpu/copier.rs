@@ -67,9 +67,6 @@ impl Copier {
             Some(index) => &mut self.queues[index],
             None => self.queues.push_mut(Queue::take(device)?),
         };
-        if queue.is_full() {
-            return Ok(Sent::Busy);
-        }
         let _entered = device.enter()?;
         let idle = queue.is_idle();
         let alone = idle && blocks.len() == 1;

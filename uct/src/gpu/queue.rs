@@ -16,9 +16,6 @@ use super::ipc::Mapping;
 use crate::Sink;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
-/// Far enough below the depth at which the driver makes its caller wait.
-const MAX_BATCHES: usize = 256;
-const MAX_FULL_TABLES: usize = 16;
 
 /// Transfers that end together.
 #[derive(Default)]
@@ -40,6 +37,9 @@ impl Batch {
 }
 
 /// A stream, and the work on it. A failure ends the transfers of its batch with an error.
+///
+/// It is never busy: the caller's other way, through the host, is a hundred times slower than
+/// waiting for room in the driver's own queue.
 pub struct Queue {
     device: &'static Device,
     stream: Handle,
@@ -47,7 +47,6 @@ pub struct Queue {
     open: Batch,
     running: VecDeque<Batch>,
     table: Option<Table>,
-    full_tables: usize,
     spare_batches: Vec<Batch>,
     spare_tables: Vec<Table>,
 }
@@ -63,7 +62,6 @@ impl Queue {
             open: Batch::default(),
             running: VecDeque::new(),
             table: None,
-            full_tables: 0,
             spare_batches: Vec::new(),
             spare_tables: Vec::new(),
         })
@@ -87,10 +85,6 @@ impl Queue {
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.open.cookies.is_empty()
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.running.len() >= MAX_BATCHES || self.full_tables >= MAX_FULL_TABLES
     }
 
     /// Starts one copy, as part of the next transfer to be [added](Self::add).
@@ -125,10 +119,7 @@ impl Queue {
     #[cold]
     fn next_table(&mut self) {
         self.launch();
-        if let Some(full) = self.table.take() {
-            self.open.full_tables.push(full);
-            self.full_tables += 1;
-        }
+        self.open.full_tables.extend(self.table.take());
         let fresh = || Table::new(self.device, Kernel::of(self.device)?).ok();
         self.table = self.spare_tables.pop().or_else(fresh);
     }
@@ -215,7 +206,6 @@ impl Queue {
         // Before the reports: once the peer hears of the end, it may free the memory.
         batch.mappings.clear();
         batch.cookies.drain(..).for_each(report);
-        self.full_tables -= batch.full_tables.len();
         batch.full_tables.iter_mut().for_each(Table::clear);
         self.spare_tables.append(&mut batch.full_tables);
         (batch.failure, batch.waited) = (None, false);

@@ -225,21 +225,17 @@ fn small_puts_between_progress_calls_share_a_launch() {
 }
 
 #[test]
-fn a_flood_meets_back_pressure_and_loses_nothing() {
+fn a_flood_without_progress_loses_nothing() {
     let mut rig = Rig::looped(&COPY);
     let bytes = pattern(0, 100_000 * 16);
     let source = Memory::holding(Origin::Device, &bytes);
     let target = Memory::new(Origin::Device, bytes.len());
-    let mut refusals = 0;
     for at in (0..bytes.len()).step_by(16) {
         let blocks = [block(&source, at, target.address() + at, 16)];
-        while rig.start(Op::Put, &[], &blocks) == Ok(Sent::Busy) {
-            refusals += 1;
-            rig.worker.progress(&mut rig.ends);
-        }
+        assert_eq!(rig.start(Op::Put, &[], &blocks), Ok(Sent::Queued));
     }
     rig.finish();
-    assert!(refusals > 0 && target.to_vec() == bytes);
+    assert!(target.to_vec() == bytes);
 }
 
 #[test]
