@@ -3,7 +3,12 @@
 // The transports take raw addresses. Each test keeps its memory until its transfers have ended.
 #![allow(unsafe_code)]
 
+#[macro_use]
+mod side;
+
+mod access;
 mod copy;
 mod ipc;
+mod messages;
 mod process;
 mod rig;

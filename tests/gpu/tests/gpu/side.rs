@@ -1,0 +1,129 @@
+//! One end of a `ucp` connection. Both ends run the same test, so each does both halves of it.
+
+use std::sync::Arc;
+
+use gpu_tests::{LIBRARY_SETTING, Memory, Origin};
+use ucp::{Address, Completion, Config, Context, Endpoint, External, Request, Worker};
+
+use crate::process::{Peer, alone, pair, until};
+
+/// Makes `name::shm` and so on from each `fn name(side: &Side)`.
+macro_rules! on_every_route {
+    ($(#[$attribute:meta])* $name:ident) => {
+        mod $name {
+            use crate::side::Side;
+
+            #[test]
+            $(#[$attribute])*
+            fn to_self() {
+                Side::to_self(super::$name);
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn shm() {
+                Side::between_processes(&[("TLS", "sm,cuda")], super::$name);
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn shm_without_ipc() {
+                Side::between_processes(&[("TLS", "sm,cuda_copy")], super::$name);
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn tcp() {
+                Side::between_processes(&[("TLS", "tcp,cuda_copy")], super::$name);
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn tcp_with_ipc() {
+                Side::between_processes(&[("TLS", "tcp,cuda")], super::$name);
+            }
+        }
+    };
+    ($($name:ident),+ $(,)?) => {$(on_every_route!($name);)+};
+}
+
+/// One kind of memory for each way that the protocols treat it.
+pub const KINDS: [Origin; 4] = [Origin::Host, Origin::Device, Origin::Managed, Origin::Pool];
+
+pub fn pairs_of_kinds() -> impl Iterator<Item = (Origin, Origin)> {
+    KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b)))
+}
+
+pub struct Side<'a> {
+    pub endpoint: Endpoint,
+    pub worker: Worker,
+    pub peer: Option<&'a Peer>,
+    /// Seeds for the bytes that this end sends, and for those that it should get.
+    pub ours: usize,
+    pub theirs: usize,
+}
+
+impl<'a> Side<'a> {
+    pub fn to_self(test: impl FnOnce(&Side)) {
+        alone(&[], || test(&Side::new(&[], None)));
+    }
+
+    pub fn between_processes(settings: &[(&str, &str)], test: impl FnOnce(&Side)) {
+        pair(|peer| {
+            let side = Side::new(settings, Some(peer));
+            test(&side);
+            side.barrier();
+        });
+    }
+
+    pub fn new(settings: &[(&str, &str)], peer: Option<&'a Peer>) -> Self {
+        let common = [
+            ("NET_DEVICES", "lo"),
+            (LIBRARY_SETTING, gpu_tests::library()),
+        ];
+        let set = |config: Config, (key, value): &(&str, &str)| config.set(key, value).unwrap();
+        let config = common.iter().chain(settings).fold(Config::default(), set);
+        let worker = Worker::new(&Context::with_config(config).unwrap()).unwrap();
+        let own = worker.address();
+        let other = peer.map(|peer| Address::from_bytes(&peer.exchange(own.as_bytes())).unwrap());
+        Self {
+            endpoint: worker.connect(&other.unwrap_or(own)).unwrap(),
+            worker,
+            peer,
+            ours: peer.map_or(0, |peer| peer.first.into()),
+            theirs: peer.map_or(0, |peer| (!peer.first).into()),
+        }
+    }
+
+    pub fn exchange(&self, bytes: &[u8]) -> Vec<u8> {
+        self.peer.map_or(bytes.to_vec(), |peer| {
+            peer.send(bytes);
+            peer.receive_while(|| _ = self.worker.progress())
+        })
+    }
+
+    pub fn barrier(&self) {
+        self.exchange(&[]);
+    }
+
+    pub fn until(&self, mut done: impl FnMut() -> bool) {
+        until(|| (0..32).any(|_| (self.worker.progress(), done()).1));
+    }
+
+    pub fn finish<B: Send>(&self, request: Request<B>) -> Completion<B> {
+        self.until(|| request.is_done());
+        request.wait()
+    }
+
+    /// A part of `memory` as a buffer.
+    pub fn part(&self, memory: &Arc<Memory>, offset: usize, len: usize) -> External<Arc<Memory>> {
+        let start = (memory.address() + offset) as *mut u8;
+        let memory_type = self.worker.context().memory_type(start);
+        // SAFETY: the buffer keeps the memory alive, and tests touch it only between operations.
+        unsafe { External::new(Arc::clone(memory), start, len, memory_type) }
+    }
+}
+
+pub fn holding(origin: Origin, bytes: &[u8]) -> Arc<Memory> {
+    Arc::new(Memory::holding(origin, bytes))
+}
