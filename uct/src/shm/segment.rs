@@ -18,7 +18,8 @@ use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 
 const PAGE: usize = 4096;
-const BOARD_WORDS: usize = 256;
+/// Each offer under way needs one, or it is sent as messages. Unused pages take no memory.
+const BOARD_WORDS: usize = 4096;
 const RING_LEN: usize = (Ring::LAST + LINE).next_multiple_of(PAGE);
 
 /// A word that is alone in the pair of lines that processors fetch together.
@@ -47,7 +48,7 @@ struct Front {
     board: Page<[[AtomicU64; BOARD_WORDS]; 2]>,
 }
 
-const _: () = assert!(size_of::<Front>() == 2 * PAGE);
+const _: () = assert!(size_of::<Front>() == 17 * PAGE);
 const LEN: usize = size_of::<Front>() + 2 * RING_LEN;
 
 /// One end's view of a segment.
