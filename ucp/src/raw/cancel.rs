@@ -30,6 +30,12 @@ impl Engine {
         let outgoing = outgoing
             .filter(|outgoing| outgoing.request == key)
             .map(|outgoing| outgoing.started);
+        // Should the sender take its message back, this receive must end and not wait for another.
+        if let Op::Receive(receive) = &mut request.op
+            && step != Step::Posted
+        {
+            receive.posted = None;
+        }
         match (&request.op, endpoint) {
             _ if step == Step::Copying => {}
             // The transport has a copy, and will send it.
