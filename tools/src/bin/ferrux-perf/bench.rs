@@ -55,7 +55,7 @@ impl Course<'_> {
             Role::Server => bench.agree(0)?,
             _ => bench.agree(self.meet(wanted)?)?,
         };
-        let mut meter = Meter::new(self.case, self.observer.map(|it| (it, total)));
+        let mut meter = Meter::new(self.case, self.alarm, self.observer.map(|it| (it, total)));
         let mut done = 0;
         while done < total {
             let iterations = self.round(total - done);
@@ -81,7 +81,7 @@ impl Course<'_> {
                 break;
             }
             let (iterations, before) = (self.round(next), Instant::now());
-            let mut meter = Meter::new(self.case, None);
+            let mut meter = Meter::new(self.case, self.alarm, None);
             if self.case.verify {
                 self.fill(bench.buffers(), 0, iterations)?;
             }

@@ -9,6 +9,7 @@ use quanta::Clock;
 use serde::Serialize;
 
 use crate::case::Case;
+use crate::control::Alarm;
 
 const RECENT: usize = 2048;
 const MIB: f64 = (1 << 20) as f64;
@@ -55,6 +56,7 @@ pub trait Observer: Sync {
 
 pub struct Meter<'a> {
     case: &'a Case,
+    alarm: &'a Alarm,
     observer: Option<(&'a dyn Observer, u64)>,
     clock: Clock,
     /// The iterations so far, and the cycles that the latest took.
@@ -72,7 +74,11 @@ pub struct Meter<'a> {
 
 impl<'a> Meter<'a> {
     /// The observer comes with the number of iterations to expect.
-    pub fn new(case: &'a Case, observer: Option<(&'a dyn Observer, u64)>) -> Self {
+    pub fn new(
+        case: &'a Case,
+        alarm: &'a Alarm,
+        observer: Option<(&'a dyn Observer, u64)>,
+    ) -> Self {
         const CYCLES: u64 = 1 << 30;
         let clock = CLOCK.clone();
         let start = clock.raw();
@@ -80,6 +86,7 @@ impl<'a> Meter<'a> {
         let glance_cycles = (CYCLES as f64 / glances) as u64;
         Self {
             case,
+            alarm,
             observer,
             clock,
             count: 0,
@@ -125,6 +132,8 @@ impl<'a> Meter<'a> {
     #[cold]
     fn glance(&mut self) -> Result<()> {
         self.next_glance = self.last + self.glance_cycles;
+        // Puts into shared memory never wait, and still work when their target has died.
+        self.alarm.check()?;
         let Some((observer, total)) = self.observer else {
             return Ok(());
         };
