@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_millis(1);
 
 /// Whether a consumer should write to the lines that it gives back. An AMD core overwrites a line
 /// that another core has written three to six times faster than one that it has only read.
-static SCRUB_PAYS: LazyLock<bool> = LazyLock::new(|| {
+pub(super) static SCRUB_PAYS: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
     #[cfg(not(target_arch = "x86_64"))]

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::Domain;
 use super::accept::{self, Acceptor, Caller};
-use super::channel::Channel;
+use super::channel::{Channel, SCRUB_PAYS};
 use super::doorbell::Doorbell;
 use super::links::Links;
 use super::ring::{INLINE, Label, Memory};
@@ -21,13 +21,16 @@ use crate::{
     Registrar, Rest, Scope, Sent, Sink, Worker, host,
 };
 
-const COST: Cost = Cost {
-    overhead: 10e-9,
-    latency: 75e-9,
-    bandwidth: 20e9,
-};
 /// How often to try the calls that could not be placed.
 const REDIAL: Duration = Duration::from_millis(5);
+
+fn cost() -> Cost {
+    Cost {
+        overhead: 10e-9,
+        latency: 75e-9,
+        bandwidth: if *SCRUB_PAYS { 20e9 } else { 8e9 },
+    }
+}
 
 pub(super) struct Shm {
     links: Links,
@@ -169,7 +172,7 @@ impl Iface for Shm {
             max_whole: Ring::MAX_BYTES,
             remote_memory: MemoryTypes::NONE,
             local_memory: MemoryTypes::NONE,
-            cost: COST,
+            cost: cost(),
         }
     }
 
@@ -178,7 +181,7 @@ impl Iface for Shm {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {
-        self.locate(&Address::parse(address)?).map(|_| COST)
+        self.locate(&Address::parse(address)?).map(|_| cost())
     }
 
     fn connect(&mut self, address: &[u8], token: u64) -> Result<Link> {
