@@ -28,7 +28,8 @@ fn cost() -> Cost {
     Cost {
         overhead: 10e-9,
         latency: 75e-9,
-        bandwidth: if *SCRUB_PAYS { 20e9 } else { 8e9 },
+        // Measured on Zen 4, and on Sapphire Rapids.
+        bandwidth: if *SCRUB_PAYS { 20e9 } else { 5.5e9 },
     }
 }
 
