@@ -3,6 +3,18 @@
 #define UCS_BIT(_n)  (1ul << (_n))
 #define UCS_MASK(_n) ((_n) < 64 ? UCS_BIT((_n) & 63) - 1 : ~0ul)
 
+/* Conveniences that UCX's programs take from its headers. */
+#define UCS_BIT_GET(_bits, _n)             (((_bits) & UCS_BIT(_n)) != 0)
+#define UCS_PTR_BYTE_OFFSET(_base, _bytes) ((void *)((uintptr_t)(_base) + (uintptr_t)(_bytes)))
+#define UCS_PTR_BYTE_DIFF(_from, _to)      ((ptrdiff_t)((uintptr_t)(_to) - (uintptr_t)(_from)))
+#define UCS_V_UNUSED                       __attribute__((unused))
+#define ucs_likely(_condition)             __builtin_expect(!!(_condition), 1)
+#define ucs_unlikely(_condition)           __builtin_expect(!!(_condition), 0)
+#define ucs_static_array_size(_array)      (sizeof(_array) / sizeof(*(_array)))
+#define ucs_offsetof(_type, _field)        offsetof(_type, _field)
+#define ucs_container_of(_inner, _type, _field) \
+    ((_type *)UCS_PTR_BYTE_OFFSET(_inner, -offsetof(_type, _field)))
+
 /* The release of UCX whose interface this is. */
 #define UCP_API_MAJOR           1
 #define UCP_API_MINOR           22

@@ -1,0 +1,186 @@
+/* Tagged messages, and the life of requests. */
+#include "pair.h"
+
+static const ucp_datatype_t bytes = ucp_dt_make_contig(1);
+static ucp_tag_recv_info_t last;
+static int calls;
+
+static void received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *data)
+{
+    CHECK(((own_t *)request)->initialized && data == &calls);
+    CHECK(ucp_request_check_status(request) == status);
+    last = *info;
+    calls++;
+}
+
+static const ucp_request_param_t counted = {
+    .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+    .cb.recv      = received,
+    .user_data    = &calls};
+
+static void send_small(ucp_tag_t tag)
+{
+    ucp_tag_recv_info_t info;
+    refill(8);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 8, tag, &plain)));
+    UNTIL(ucp_tag_probe_nb(b.worker, tag, ALL_BITS, 0, &info));
+}
+
+static void every_size(size_t size)
+{
+    ucp_tag_recv_info_t info;
+
+    refill(size);
+    void *receive = ucp_tag_recv_nbx(b.worker, incoming, LARGE, 0x1200, 0xff00, &counted);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, size, 0x1234, &plain)));
+    UNTIL(ucp_tag_recv_request_test(receive, &info) == UCS_OK);
+    OK(finish(receive));
+    CHECK(arrived(size) && info.length == size && last.length == size);
+    printf("expected: %zu bytes, tag %lx\n", info.length, info.sender_tag);
+
+    refill(size);
+    ucp_tag_message_h message;
+    void *send = ucp_tag_send_sync_nbx(a.ep, outgoing, size, 7, &plain);
+    UNTIL((message = ucp_tag_probe_nb(b.worker, 0, 0, 1, &info)));
+    settle();
+    CHECK(ucp_request_check_status(send) == UCS_INPROGRESS);
+    CHECK(ucp_tag_probe_nb(b.worker, 0, 0, 0, &last) == NULL);
+    OK(finish(ucp_tag_msg_recv_nbx(b.worker, incoming, size, message, &plain)));
+    OK(finish(send));
+    CHECK(arrived(size) && info.length == size && info.sender_tag == 7);
+
+    if (size > 0) {
+        receive = ucp_tag_recv_nbx(b.worker, incoming, size - 1, 8, ALL_BITS, &plain);
+        EXPECT(finish(ucp_tag_send_nbx(a.ep, outgoing, size, 8, &plain)), UCS_OK);
+        EXPECT(finish(receive), UCS_ERR_MESSAGE_TRUNCATED);
+    }
+}
+
+static void immediate_completion(void)
+{
+    ucp_tag_recv_info_t info = {0};
+    ucp_request_param_t param = counted;
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO;
+    param.recv_info.tag_info = &info;
+
+    calls = 0;
+    send_small(21);
+    CHECK(ucp_tag_recv_nbx(b.worker, incoming, 99, 21, ALL_BITS, &param) == NULL);
+    CHECK(calls == 0 && info.length == 8 && info.sender_tag == 21 && arrived(8));
+
+    send_small(22);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    void *request = ucp_tag_recv_nbx(b.worker, incoming, 99, 22, ALL_BITS, &param);
+    CHECK(UCS_PTR_IS_PTR(request) && calls == 1 && last.sender_tag == 22);
+    OK(finish(request));
+
+    param = (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    EXPECT(finish(ucp_tag_recv_nbx(b.worker, incoming, 8, 23, ALL_BITS, &param)), UCS_ERR_NO_RESOURCE);
+    send_small(23);
+    EXPECT(finish(ucp_tag_recv_nbx(b.worker, incoming, 8, 23, ALL_BITS, &param)), UCS_OK);
+    EXPECT(finish(ucp_tag_send_nbx(a.ep, outgoing, LARGE, 24, &param)), UCS_ERR_NO_RESOURCE);
+    settle();
+    CHECK(ucp_tag_probe_nb(b.worker, 0, 0, 0, &info) == NULL);
+}
+
+/* Open MPI's blocking calls: the header on the stack, and the return value ignored. */
+static void external_requests(void)
+{
+    ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
+    ucp_tag_recv_info_t info;
+    OK(ucp_context_query(b.context, &attr));
+    char *storage = malloc(2 * attr.request_size);
+    char *receive = storage + attr.request_size, *send = receive + attr.request_size;
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_REQUEST, .request = receive};
+
+    memset(storage, 0xa5, 2 * attr.request_size);
+    send_small(31);
+    ucp_tag_recv_nbx(b.worker, incoming, 99, 31, ALL_BITS, &param);
+    EXPECT(ucp_request_test(receive, &info), UCS_OK);
+    CHECK(info.length == 8 && info.sender_tag == 31 && arrived(8));
+
+    refill(LARGE);
+    EXPECT(ucp_tag_send_nbr(a.ep, outgoing, LARGE, bytes, 32, send), UCS_INPROGRESS);
+    EXPECT(ucp_tag_recv_nbr(b.worker, incoming, LARGE, bytes, 32, ALL_BITS, receive), UCS_OK);
+    UNTIL(ucp_request_is_completed(send) && ucp_request_test(receive, &info) == UCS_OK);
+    CHECK(info.length == LARGE && arrived(LARGE));
+    free(storage);
+}
+
+static void giving_up(void)
+{
+    calls = 0;
+    void *request = ucp_tag_recv_nbx(b.worker, incoming, 8, 41, ALL_BITS, &counted);
+    ucp_request_attr_t attr = {.field_mask = UCP_REQUEST_ATTR_FIELD_STATUS | UCP_REQUEST_ATTR_FIELD_MEM_TYPE};
+    OK(ucp_request_query(request, &attr));
+    CHECK(attr.status == UCS_INPROGRESS && attr.mem_type == UCS_MEMORY_TYPE_HOST);
+    ucp_request_cancel(b.worker, request);
+    CHECK(calls == 1);
+    EXPECT(finish(request), UCS_ERR_CANCELED);
+
+    ucp_request_free(ucp_tag_recv_nbx(b.worker, incoming, 4, 42, ALL_BITS, &counted));
+    ucp_request_release(ucp_tag_recv_nbx(b.worker, incoming + 4, 4, 43, ALL_BITS, &counted));
+    refill(8);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 4, 42, &plain)));
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing + 4, 4, 43, &plain)));
+    UNTIL(last.sender_tag == 43);
+    CHECK(calls == 2 && arrived(8));
+}
+
+/* Frees its own request and posts the next, from inside the callback. */
+static void chain(void *request, ucs_status_t status, ucp_tag_recv_info_t *info)
+{
+    CHECK(status == UCS_OK && info->sender_tag == (ucp_tag_t)calls);
+    ucp_request_free(request);
+    if (++calls < 1000) {
+        ucp_tag_recv_nb(b.worker, incoming, 8, bytes, 0, 0, chain);
+    }
+}
+
+static void free_request(void *request, ucs_status_t status)
+{
+    OK(status);
+    ucp_request_free(request);
+}
+
+static void reentry(void)
+{
+    int before = slots;
+    calls = 0;
+    ucp_tag_recv_nb(b.worker, incoming, 8, bytes, 0, 0, chain);
+    for (int tag = 0; tag < 1000; tag++) {
+        CHECK(!UCS_PTR_IS_ERR(ucp_tag_send_nb(a.ep, outgoing, 8, bytes, tag, free_request)));
+        UNTIL(calls > tag - 5);
+    }
+    UNTIL(calls == 1000);
+    CHECK(slots == before);
+}
+
+/* The program's bytes keep their place and their values while the pool grows. */
+static void many_requests(void)
+{
+    own_t *requests[1000];
+    for (int i = 0; i < 1000; i++) {
+        requests[i] = ucp_tag_recv_nbx(b.worker, incoming, 8, i, ALL_BITS, &plain);
+        requests[i]->calls = i;
+    }
+    for (int i = 0; i < 1000; i++) {
+        OK(finish(ucp_tag_send_sync_nb(a.ep, outgoing, 8, bytes, i, ignore)));
+        CHECK(requests[i]->initialized && requests[i]->calls == i);
+        OK(finish(requests[i]));
+    }
+}
+
+int main(void)
+{
+    open_pair();
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        every_size(sizes[i]);
+    }
+    immediate_completion();
+    external_requests();
+    giving_up();
+    reentry();
+    many_requests();
+    return close_pair();
+}
