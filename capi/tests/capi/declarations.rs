@@ -11,7 +11,8 @@ pub const INCLUDES: &str = "#include <ucp/api/ucp.h>\n#include <ucp/api/device/u
 pub struct Declarations(Vec<String>);
 
 fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
-    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+    text.split(|c: char| !c.is_alphanumeric() && c != '_')
+        .filter(|word| !word.is_empty())
 }
 
 /// Splits `text` at each semicolon outside braces, and after each function's body.
@@ -49,7 +50,9 @@ impl Declarations {
         let (mut own, mut inside) = (String::new(), false);
         for line in expanded.lines() {
             if line.starts_with("# ") {
-                inside = ["/ucp/", "/ucs/", "/include/ferrux/"].iter().any(|part| line.contains(part));
+                inside = ["/ucp/", "/ucs/", "/include/ferrux/"]
+                    .iter()
+                    .any(|part| line.contains(part));
             } else if inside {
                 own.extend([line, " "]);
             }
@@ -64,10 +67,12 @@ impl Declarations {
     }
 
     pub fn functions(&self) -> BTreeSet<String> {
-        (self.signatures().filter(|text| !text.starts_with("typedef")))
-            .filter_map(|text| words(text.split('(').next()?).next_back())
-            .map(String::from)
-            .collect()
+        (self
+            .signatures()
+            .filter(|text| !text.starts_with("typedef")))
+        .filter_map(|text| words(text.split('(').next()?).next_back())
+        .map(String::from)
+        .collect()
     }
 
     /// A C expression for each enumerator, and for the size and offset of each type and field.
@@ -92,7 +97,9 @@ impl Declarations {
             for field in statements(body) {
                 let inner = self::body(&field).map_or(Vec::new(), statements);
                 let field = field_name(&field);
-                let inner = inner.iter().map(|inner| format!("{field}.{}", field_name(inner)));
+                let inner = inner
+                    .iter()
+                    .map(|inner| format!("{field}.{}", field_name(inner)));
                 for path in inner.chain([field.to_owned()]) {
                     facts.push(format!("offsetof({name}, {path})"));
                     facts.push(format!("sizeof((({name}*)0)->{path})"));

@@ -26,8 +26,10 @@ fn macro_facts() -> Vec<String> {
     ];
     let mut facts: Vec<String> = plain.map(String::from).into();
     for value in [4096, 1, 0, -1, -39, -40, -59, -60, -89, -90, -100, -101] {
-        let on_pointers = ["IS_ERR", "IS_PTR", "STATUS"].map(|name| format!("UCS_PTR_{name}(UCS_STATUS_PTR({value}))"));
-        let on_codes = ["STATUS_IS_ERR", "IS_LINK_ERROR", "IS_ENDPOINT_ERROR"].map(|name| format!("UCS_{name}({value})"));
+        let on_pointers = ["IS_ERR", "IS_PTR", "STATUS"]
+            .map(|name| format!("UCS_PTR_{name}(UCS_STATUS_PTR({value}))"));
+        let on_codes = ["STATUS_IS_ERR", "IS_LINK_ERROR", "IS_ENDPOINT_ERROR"]
+            .map(|name| format!("UCS_{name}({value})"));
         facts.extend(on_pointers.into_iter().chain(on_codes));
     }
     facts
@@ -39,7 +41,11 @@ fn evaluate(library: Library, purpose: &str, facts: &[String]) -> Vec<i64> {
         .map(|fact| format!("printf(\"%lld\\n\", (long long)({fact}));\n"))
         .collect();
     let program = scratch(&format!("{purpose}-{library:?}.c"));
-    fs::write(&program, format!("{INCLUDES}int main(void) {{\n{lines}}}\n")).unwrap();
+    fs::write(
+        &program,
+        format!("{INCLUDES}int main(void) {{\n{lines}}}\n"),
+    )
+    .unwrap();
     let printed = run(&mut Command::new(library.build(&program))).out;
     let values: Vec<i64> = printed.lines().map(|line| line.parse().unwrap()).collect();
     assert_eq!(values.len(), facts.len());
@@ -54,8 +60,12 @@ fn assert_same(facts: &[String], expected: &[i64], found: &[i64]) {
 }
 
 fn check_rust_against(library: Library) {
-    let constants = CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value as i64));
-    let layouts = LAYOUTS.iter().map(|&(fact, value)| (fact.to_owned(), value as i64));
+    let constants = CONSTANTS
+        .iter()
+        .map(|&(name, value)| (name.to_owned(), value as i64));
+    let layouts = LAYOUTS
+        .iter()
+        .map(|&(fact, value)| (fact.to_owned(), value as i64));
     let (facts, ours): (Vec<_>, Vec<_>) = constants.chain(layouts).unzip();
     assert_same(&facts, &evaluate(library, "rust", &facts), &ours);
 }
@@ -63,7 +73,11 @@ fn check_rust_against(library: Library) {
 fn exported() -> BTreeSet<String> {
     let mut nm = Command::new("nm");
     nm.args(["--dynamic", "--defined-only", "--format=just-symbols"]);
-    run(nm.arg(Library::Ferrux.file())).out.lines().map(String::from).collect()
+    run(nm.arg(Library::Ferrux.file()))
+        .out
+        .lines()
+        .map(String::from)
+        .collect()
 }
 
 /// UCX's header also shows types of its own settings parser, which no UCP call uses.
@@ -78,9 +92,19 @@ fn is_ucx_internal(fact: &str) -> bool {
         "names_array",
         "ucs_mem_flag",
     ];
-    let names = ["no", "yes", "try", "auto", "config_off", "config_on", "config_auto"];
+    let names = [
+        "no",
+        "yes",
+        "try",
+        "auto",
+        "config_off",
+        "config_on",
+        "config_auto",
+    ];
     parts.iter().any(|part| fact.contains(part))
-        || fact.strip_prefix("ucs_").is_some_and(|name| names.contains(&name))
+        || fact
+            .strip_prefix("ucs_")
+            .is_some_and(|name| names.contains(&name))
 }
 
 #[test]
@@ -90,14 +114,25 @@ fn rust_definitions_match_our_header() {
 
 #[test]
 fn exactly_the_declared_functions_are_exported() {
-    assert_eq!(exported(), Declarations::of(Library::Ferrux, "exports").functions());
+    assert_eq!(
+        exported(),
+        Declarations::of(Library::Ferrux, "exports").functions()
+    );
 }
 
 #[test]
 fn the_library_has_its_soname_and_needs_no_ucx() {
-    let dynamic = run(Command::new("readelf").arg("-d").arg(Library::Ferrux.file())).out;
-    let names: Vec<_> = dynamic.lines().filter(|line| line.contains("[libuc")).collect();
-    assert!(matches!(names[..], [line] if line.contains("SONAME") && line.ends_with("[libucp.so.0]")));
+    let dynamic = run(Command::new("readelf")
+        .arg("-d")
+        .arg(Library::Ferrux.file()))
+    .out;
+    let names: Vec<_> = dynamic
+        .lines()
+        .filter(|line| line.contains("[libuc"))
+        .collect();
+    assert!(
+        matches!(names[..], [line] if line.contains("SONAME") && line.ends_with("[libucp.so.0]"))
+    );
 }
 
 #[test]
@@ -105,7 +140,14 @@ fn the_header_is_strict_c() {
     let file = scratch("strict.c");
     fs::write(&file, INCLUDES).unwrap();
     for standard in ["-std=c99", "-std=c17"] {
-        let flags = [standard, "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only"];
+        let flags = [
+            standard,
+            "-pedantic",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-fsyntax-only",
+        ];
         run(Library::Ferrux.compiler().args(flags).arg(&file));
     }
 }

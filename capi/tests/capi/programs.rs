@@ -16,7 +16,10 @@ fn on_each_transport(library: Library, name: &str) -> [Printed; 2] {
     let program = build(library, name);
     TRANSPORTS.map(|transports| {
         let printed = run(&mut bounded(&program, transports));
-        assert_eq!(printed.announcements(), usize::from(library == Library::Ferrux));
+        assert_eq!(
+            printed.announcements(),
+            usize::from(library == Library::Ferrux)
+        );
         printed
     })
 }
@@ -47,7 +50,9 @@ macro_rules! on_both {
     )*};
 }
 
-on_both!(setup, tags, datatypes, active, streams, memory, sockets, threads);
+on_both!(
+    setup, tags, datatypes, active, streams, memory, sockets, threads
+);
 
 #[test]
 fn what_only_ferrux_does_works() {
@@ -68,6 +73,12 @@ fn ferrux_names_itself_when_asked() {
     assert_eq!(report.matches(name).count(), 4, "{report}");
     assert!(report.lines().all(|line| line.starts_with('#')), "{report}");
 
-    assert_eq!(run(bounded(&program, "tcp").env("FERRUX_ANNOUNCE", "n")).err, "");
-    assert_eq!(run(bounded(&program, "tcp").env_remove("FERRUX_ANNOUNCE")).err, "");
+    assert_eq!(
+        run(bounded(&program, "tcp").env("FERRUX_ANNOUNCE", "n")).err,
+        ""
+    );
+    assert_eq!(
+        run(bounded(&program, "tcp").env_remove("FERRUX_ANNOUNCE")).err,
+        ""
+    );
 }

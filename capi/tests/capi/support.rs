@@ -33,7 +33,9 @@ impl Library {
         static FERRUX: LazyLock<PathBuf> = LazyLock::new(stage);
         match self {
             Self::Ferrux => FERRUX.clone(),
-            Self::Ucx => env::var_os("FERRUX_TEST_UCX").expect("FERRUX_TEST_UCX is set").into(),
+            Self::Ucx => env::var_os("FERRUX_TEST_UCX")
+                .expect("FERRUX_TEST_UCX is set")
+                .into(),
         }
     }
 
@@ -50,11 +52,27 @@ impl Library {
     /// Compiles a program against this library's header, and links it with this library.
     pub fn build(self, program: &Path) -> PathBuf {
         let name = program.file_stem().unwrap().to_str().unwrap();
-        let (binary, libraries) = (scratch(&format!("{name}-{self:?}")), self.prefix().join("lib"));
+        let (binary, libraries) = (
+            scratch(&format!("{name}-{self:?}")),
+            self.prefix().join("lib"),
+        );
         let mut compiler = self.compiler();
-        compiler.args(["-g", "-Wall", "-Werror", "-Wno-deprecated-declarations", "-pthread"]);
-        compiler.arg(program).arg("-o").arg(&binary).arg("-L").arg(&libraries);
-        compiler.arg(format!("-Wl,-rpath,{}", libraries.display())).arg("-lucp");
+        compiler.args([
+            "-g",
+            "-Wall",
+            "-Werror",
+            "-Wno-deprecated-declarations",
+            "-pthread",
+        ]);
+        compiler
+            .arg(program)
+            .arg("-o")
+            .arg(&binary)
+            .arg("-L")
+            .arg(&libraries);
+        compiler
+            .arg(format!("-Wl,-rpath,{}", libraries.display()))
+            .arg("-lucp");
         if self == Self::Ucx {
             // UCX's libraries may want a newer C library than the compiler's; the loader finds it.
             compiler.args(["-lucs", "-Wl,--allow-shlib-undefined"]);
@@ -70,7 +88,13 @@ fn stage() -> PathBuf {
     let output = test.ancestors().nth(2).unwrap();
     let profile = output.file_name().unwrap().to_str().unwrap();
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--quiet", "--package", env!("CARGO_PKG_NAME"), "--profile"]);
+    cargo.args([
+        "build",
+        "--quiet",
+        "--package",
+        env!("CARGO_PKG_NAME"),
+        "--profile",
+    ]);
     cargo.arg(if profile == "debug" { "dev" } else { profile });
     run(cargo.arg("--target-dir").arg(output.parent().unwrap()));
 
@@ -78,7 +102,11 @@ fn stage() -> PathBuf {
     let _ = fs::remove_dir_all(&prefix);
     fs::create_dir_all(prefix.join("lib")).unwrap();
     // A copy, as another test binary may rebuild the original meanwhile.
-    fs::copy(output.join("libferrux_capi.so"), prefix.join("lib/libucp.so.0")).unwrap();
+    fs::copy(
+        output.join("libferrux_capi.so"),
+        prefix.join("lib/libucp.so.0"),
+    )
+    .unwrap();
     std::os::unix::fs::symlink("libucp.so.0", prefix.join("lib/libucp.so")).unwrap();
     std::os::unix::fs::symlink(source("include"), prefix.join("include")).unwrap();
     prefix
@@ -107,8 +135,15 @@ impl Printed {
 
 /// Runs a command that must succeed.
 pub fn run(command: &mut Command) -> Printed {
-    let output = command.output().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
-    assert!(output.status.success(), "{command:?}: {}\n{out}\n{err}", output.status);
+    let output = command
+        .output()
+        .unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
+    let [out, err] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{out}\n{err}",
+        output.status
+    );
     Printed { out, err }
 }

@@ -17,7 +17,9 @@ enum Server {
 /// Runs `program` as a server and, with the `client` arguments added, as its client.
 fn pair(program: &Path, transports: &str, server: Server, both: &str, client: &str) -> Printed {
     let mut command = bounded("unshare", transports);
-    command.args(["--map-root-user", "--net"]).arg(source("tests/capi/pair.sh"));
+    command
+        .args(["--map-root-user", "--net"])
+        .arg(source("tests/capi/pair.sh"));
     command.arg(match server {
         Server::Exits => "wait",
         Server::Stays => "stop",
@@ -29,16 +31,38 @@ fn pair(program: &Path, transports: &str, server: Server, both: &str, client: &s
 }
 
 fn example(name: &str) -> std::path::PathBuf {
-    Library::Ferrux.build(&Library::Ucx.prefix().join(format!("share/ucx/examples/{name}.c")))
+    Library::Ferrux.build(
+        &Library::Ucx
+            .prefix()
+            .join(format!("share/ucx/examples/{name}.c")),
+    )
 }
 
 /// Every UCP test, as lines of a batch file.
 fn perftest_batch() -> Vec<String> {
-    let messages = ["tag_lat", "tag_bw", "tag_sync_lat", "tag_sync_bw", "ucp_am_lat", "ucp_am_bw"];
-    let others = ["stream_lat", "stream_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"];
+    let messages = [
+        "tag_lat",
+        "tag_bw",
+        "tag_sync_lat",
+        "tag_sync_bw",
+        "ucp_am_lat",
+        "ucp_am_bw",
+    ];
+    let others = [
+        "stream_lat",
+        "stream_bw",
+        "ucp_put_lat",
+        "ucp_put_bw",
+        "ucp_get",
+    ];
     let mut tests = Vec::new();
     for size in [8, 4096, 1 << 20] {
-        tests.extend(messages.iter().chain(&others).map(|test| format!("-t {test} -s {size}")));
+        tests.extend(
+            messages
+                .iter()
+                .chain(&others)
+                .map(|test| format!("-t {test} -s {size}")),
+        );
         tests.push(format!("-t tag_bw -s {size} -U -C"));
         tests.push(format!("-t tag_bw -s {size},8,{size} -D iov,iov"));
         tests.push(format!("-t stream_bw -s {size} -r recv_data"));
@@ -48,7 +72,9 @@ fn perftest_batch() -> Vec<String> {
     for test in ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"] {
         tests.extend([4, 8].map(|size| format!("-t {test} -s {size}")));
     }
-    (tests.iter().enumerate()).map(|(index, test)| format!("case{index} {test}\n")).collect()
+    (tests.iter().enumerate())
+        .map(|(index, test)| format!("case{index} {test}\n"))
+        .collect()
 }
 
 fn perftest(transports: &str) {
@@ -57,7 +83,10 @@ fn perftest(transports: &str) {
     let options = format!("-n 20 -w 2 -f -v -b {}", file.display());
     let program = Library::Ucx.prefix().join("bin/ucx_perftest");
     let printed = pair(&program, transports, Server::Exits, &options, "127.0.0.1");
-    let rows = printed.out.lines().filter(|line| line.trim_start().starts_with("case"));
+    let rows = printed
+        .out
+        .lines()
+        .filter(|line| line.trim_start().starts_with("case"));
     assert_eq!(rows.count(), batch.len(), "{}", printed.out);
 }
 

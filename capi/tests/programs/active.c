@@ -146,7 +146,5 @@ int main(void)
             rendezvous(sizes[i]);
         }
     }
-    EXPECT(finish(ucp_am_send_nbx(a.ep, 65536, NULL, 0, NULL, 0, &plain)), UCS_ERR_INVALID_PARAM);
-    EXPECT(finish(ucp_am_send_nbx(a.ep, COPY, outgoing, LARGE, NULL, 0, &plain)), UCS_ERR_INVALID_PARAM);
     return close_pair();
 }

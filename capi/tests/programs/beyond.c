@@ -102,6 +102,12 @@ static void bounds_and_rights(void)
 {
     ucp_mem_map_params_t params = {.length = 4096, .flags = UCP_MEM_MAP_ALLOCATE};
     window_t window = open_window(params);
+    void *packed;
+    size_t length;
+    ucp_rkey_destroy(window.rkey);
+    OK(ucp_memh_pack(window.memh, &(ucp_memh_pack_params_t){0}, &packed, &length));
+    OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
+    ucp_memh_buffer_release(packed, &(ucp_memh_buffer_release_params_t){0});
     EXPECT(put(window, 4089), UCS_ERR_OUT_OF_RANGE);
     EXPECT(put(window, 4088), UCS_OK);
     close_window(window);
@@ -124,6 +130,8 @@ static void wrong_arguments(void)
     EXPECT(finish(ucp_tag_send_nbx(a.ep, outgoing, SIZE_MAX / 2, 1, &huge)), UCS_ERR_INVALID_PARAM);
     EXPECT(finish(ucp_tag_send_nbx(a.ep, outgoing, 1, 1, &strided)), UCS_ERR_INVALID_PARAM);
     EXPECT(finish(ucp_put_nbx(a.ep, outgoing, 1, 0, NULL, &plain)), UCS_ERR_INVALID_PARAM);
+    EXPECT(finish(ucp_am_send_nbx(a.ep, 65536, NULL, 0, NULL, 0, &plain)), UCS_ERR_INVALID_PARAM);
+    EXPECT(finish(ucp_am_send_nbx(a.ep, 1, outgoing, LARGE, NULL, 0, &plain)), UCS_ERR_INVALID_PARAM);
     CHECK(ucp_ep_create(a.worker, &garbage, &ep) < 0);
     EXPECT(ucp_device_local_mem_list_create(NULL, &list), UCS_ERR_UNSUPPORTED);
 }

@@ -199,8 +199,6 @@ static inline window_t open_window(ucp_mem_map_params_t params)
     window_t window;
     ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
                                          UCP_MEM_ATTR_FIELD_MEM_TYPE};
-    ucp_memh_pack_params_t pack = {0};
-    ucp_memh_buffer_release_params_t release = {0};
     void *packed;
     size_t length;
 
@@ -211,9 +209,9 @@ static inline window_t open_window(ucp_mem_map_params_t params)
     CHECK(attr.length >= params.length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
     window.bytes  = attr.address;
     window.remote = (uintptr_t)attr.address;
-    OK(ucp_memh_pack(window.memh, &pack, &packed, &length));
+    OK(ucp_rkey_pack(b.context, window.memh, &packed, &length));
     OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
-    ucp_memh_buffer_release(packed, &release);
+    ucp_rkey_buffer_release(packed);
     return window;
 }
 
