@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 
 use crate::support::{ANNOUNCEMENT, Library, Printed, bounded, run, source};
 
-const TRANSPORTS: [&str; 2] = ["self,sm", "tcp"];
+/// Both libraries prefer shared memory, but UCX's listeners need TCP beside it.
+const TRANSPORTS: [&str; 2] = ["self,sm,tcp", "tcp"];
 
 fn build(library: Library, name: &str) -> PathBuf {
     library.build(&source(&format!("tests/programs/{name}.c")))

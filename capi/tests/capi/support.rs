@@ -115,7 +115,7 @@ fn stage() -> PathBuf {
 /// A command with a deadline, whose traffic stays on this host.
 pub fn bounded(program: impl AsRef<std::ffi::OsStr>, transports: &str) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", "200"]).arg(program);
+    command.args(["--kill-after=5", "120"]).arg(program);
     command.envs([("UCX_TLS", transports), ("UCX_NET_DEVICES", "lo")]);
     command.envs([("FERRUX_ANNOUNCE", "y"), ("UCX_LOG_FILE", "stderr")]);
     command

@@ -15,7 +15,7 @@ static void put_and_get(window_t window, size_t size)
 
     refill(size);
     CHECK(ucp_put_nbi(a.ep, outgoing, size, window.remote, window.rkey) >= 0);
-    OK(ucp_worker_fence(a.worker));
+    OK(finish(ucp_ep_flush_nb(a.ep, 0, ignore)));
     CHECK(ucp_get_nbi(a.ep, incoming, size, window.remote, window.rkey) >= 0);
     OK(finish(ucp_worker_flush_nb(a.worker, 0, ignore)));
     CHECK(arrived(size));
@@ -74,12 +74,13 @@ static void blocking(window_t window)
     CHECK(pthread_create(&thread, NULL, serve, &stop) == 0);
     refill(LARGE);
     OK(ucp_put(a.ep, outgoing, LARGE, at, window.rkey));
-    OK(ucp_ep_flush(a.ep));
+    OK(ucp_worker_fence(a.worker));
     OK(ucp_get(a.ep, incoming, LARGE, at, window.rkey));
     CHECK(arrived(LARGE));
 
     OK(ucp_atomic_swap64(a.ep, UINT32_MAX, at, window.rkey, &wide));
     OK(ucp_atomic_add32(a.ep, 3, at, window.rkey));
+    OK(ucp_ep_flush(a.ep));
     OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_XOR, 1, 4, at, window.rkey));
     OK(ucp_worker_flush(a.worker));
     OK(ucp_atomic_fadd64(a.ep, 1, at, window.rkey, &wide));

@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use ucs::{Status, slab::Key};
+use ucs::Status;
+use ucs::slab::{Key, Slab};
 
 use super::cursor::Cursor;
 use super::engine::{Core, Engine};
 use super::flush::Duty;
-use super::held::{Envelope, Place, Source};
+use super::held::{Envelope, Message, Place, Source};
 use super::request::{Op, Request, Step};
 use super::wire::id;
-use super::{EndpointId, Held, Iov, Posted};
+use super::{EndpointId, Held, Iov, Outcome, Posted};
 
 /// Long sends go in pieces of this size, between which a throttle takes effect.
 const PIECE: usize = 1 << 20;
@@ -32,6 +33,19 @@ pub(super) struct Stream {
 impl Stream {
     pub fn has_data(&self) -> bool {
         !self.chunks.is_empty()
+    }
+
+    /// How many bytes wait, up to `limit`.
+    #[inline]
+    fn waiting(&self, held: &Slab<Message>, limit: usize) -> usize {
+        let mut total = 0;
+        for &chunk in &self.chunks {
+            total += held[chunk].len;
+            if total >= limit {
+                return limit;
+            }
+        }
+        total
     }
 
     pub fn next_send(&mut self, throttled: bool) -> Option<Key> {
@@ -66,26 +80,42 @@ impl Engine {
     pub(super) fn post_stream_receive(
         &mut self,
         from: Key,
-        cursor: Cursor,
+        mut cursor: Cursor,
         granule: usize,
         cookie: u64,
     ) -> Posted {
-        if !self.core.endpoints.contains(from) {
+        let Some(endpoint) = self.core.endpoints.get(from) else {
             return Err(Status::Closed).into();
-        } else if cursor.len() == 0 {
-            return Ok(()).into();
+        };
+        let (room, granule) = (cursor.len(), granule.max(1));
+        let waiting = endpoint.stream.waiting(&self.core.held, room);
+        // Part of an element stays behind if there are whole ones to return.
+        let whole = match waiting {
+            _ if waiting == room || granule == 1 => waiting,
+            _ => waiting - waiting % granule,
+        };
+        let wanted = if whole > 0 { whole } else { waiting };
+        let result = self.core.read_chunks(from, &mut cursor, wanted);
+        if whole > 0 || room == 0 || result.is_err() {
+            if !self.core.throttling.is_empty() {
+                self.core.relieve();
+                self.settle();
+            }
+            return Posted::Done(Outcome {
+                result,
+                len: cursor.offset(),
+                word: 0,
+            });
         }
-        let request = Request::new(
-            Some(cookie),
-            Op::StreamReceive {
-                granule: granule.max(1),
-            },
-            Step::Posted,
-            cursor,
-        );
+        let op = Op::StreamReceive { granule };
+        let mut request = Request::new(Some(cookie), op, Step::Posted, cursor);
+        request.outcome.len = waiting;
         let key = self.core.enlist(from, request, Duty::empty());
         self.core.endpoints[from].stream.receives.push_back(key);
-        self.launch(key, |engine| engine.core.serve_stream(from, key))
+        self.launch(key, |engine| match engine.core.stream_status(from) {
+            Ok(()) => engine.core.want_stream(from),
+            Err(cause) => engine.core.end_stream_receives(from, cause),
+        })
     }
 
     /// The next chunk that arrived, which must go to `release`.
@@ -141,41 +171,37 @@ impl Core {
         })
     }
 
-    /// Gives a new receive the bytes that were waiting.
-    fn serve_stream(&mut self, from: Key, key: Key) {
-        let (stream, request) = (&mut self.endpoints[from].stream, &mut self.requests[key]);
-        while let Some(&chunk) = stream.chunks.front()
-            && request.cursor.left() > 0
-            && request.outcome.result.is_ok()
-        {
+    /// Moves `len` of the waiting bytes into a receive's buffer.
+    #[inline]
+    fn read_chunks(
+        &mut self,
+        from: Key,
+        cursor: &mut Cursor,
+        mut len: usize,
+    ) -> Result<(), Status> {
+        let chunks = &mut self.endpoints[from].stream.chunks;
+        while let Some(&chunk) = chunks.front().filter(|_| len > 0) {
             let message = &mut self.held[chunk];
-            let count = message.len.min(request.cursor.left());
-            let result = request
-                .cursor
-                .write(&self.context, &message.bytes()[..count]);
-            request.note(result);
+            let count = message.len.min(len);
+            let result = cursor.write(&self.context, &message.bytes()[..count]);
             message.skip(count);
+            len -= count;
             if message.len == 0 {
-                stream.chunks.pop_front();
-                self.held
-                    .remove(chunk)
-                    .into_iter()
-                    .for_each(|it| it.recycle(&mut self.pool));
+                chunks.pop_front();
+                if let Some(message) = self.held.remove(chunk) {
+                    message.recycle(&mut self.pool);
+                }
             }
+            result?;
         }
-        if !self.stream_progressed(from, key) {
-            match self.stream_status(from) {
-                Ok(()) => self.want_stream(from),
-                Err(cause) => self.end_stream_receives(from, cause),
-            }
-        }
+        Ok(())
     }
 
-    /// Completes a receive if it has enough, and says whether it did.
-    fn stream_progressed(&mut self, from: Key, key: Key) -> bool {
+    /// Completes a receive if it has enough.
+    fn stream_progressed(&mut self, from: Key, key: Key) {
         let request = &mut self.requests[key];
         let Op::StreamReceive { granule } = request.op else {
-            return false;
+            return;
         };
         let got = request.cursor.offset();
         request.outcome.len = got;
@@ -186,7 +212,6 @@ impl Core {
             self.endpoints[from].stream.receives.pop_front();
             self.finish(key, Ok(()));
         }
-        enough
     }
 
     pub fn stream_bytes(&mut self, from: Key, mut bytes: &[u8]) -> Result<(), Status> {
