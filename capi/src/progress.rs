@@ -28,6 +28,9 @@ impl Worker {
         }
         let polled = self.engine().progress();
         if polled != 0 {
+            if self.watched.get() {
+                self.keep_awake();
+            }
             self.dispatch_all();
         }
         earlier + polled
@@ -132,7 +135,17 @@ impl Worker {
 
     fn arm(&self) -> bool {
         let _lock = self.lock();
-        !self.lending.get() && self.backlog.borrow().is_empty() && self.engine().arm()
+        let armed = !self.lending.get() && self.backlog.borrow().is_empty() && self.engine().arm();
+        self.watched.set(armed);
+        armed
+    }
+
+    /// Polling consumes what made the descriptor readable, but programs expect it to stay so
+    /// until they arm again: another thread may be asleep on it, and UCXX arms only once.
+    #[cold]
+    fn keep_awake(&self) {
+        self.watched.set(false);
+        self.waker.wake();
     }
 }
 
@@ -176,6 +189,8 @@ extern "C" fn ucp_worker_wait(worker: &Worker) -> Code {
             let fd = unsafe { BorrowedFd::borrow_raw(worker.fd) };
             rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], None))
                 .map_err(|cause| Error::os("wait for the worker", cause))?;
+            let _lock = worker.lock();
+            worker.watched.set(false);
         }
         Ok(())
     })

@@ -33,6 +33,8 @@ pub struct Worker {
     pub backlog: RefCell<VecDeque<Event>>,
     /// Whether a running handler reads bytes that polling the engine would overwrite.
     pub lending: Cell<bool>,
+    /// Whether the program may be asleep on `fd`.
+    pub watched: Cell<bool>,
     pub active: RefCell<active::Handlers>,
     pub endpoints: RefCell<endpoint::Handles>,
     pub listeners: RefCell<listener::Handlers>,
@@ -67,6 +69,7 @@ impl Worker {
             pool: Pool::new(context.user_area)?,
             backlog: RefCell::default(),
             lending: Cell::new(false),
+            watched: Cell::new(false),
             active: RefCell::new(active),
             endpoints: RefCell::default(),
             listeners: RefCell::default(),
