@@ -202,7 +202,7 @@ impl Request {
         let worker = self.worker();
         let _lock = worker.lock();
         if let (Code::IN_PROGRESS, Some(id)) = (self.status(), self.id) {
-            worker.engine().cancel(id);
+            worker.engine().recall(id);
             // Programs expect a canceled receive to have completed when this call returns.
             worker.settle(self.header() as u64);
         }
@@ -302,8 +302,13 @@ extern "C" fn ucp_request_release(request: Handle) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_request_cancel(_worker: Opaque, request: Handle) {
-    guard(|| request.cancel());
+extern "C" fn ucp_request_cancel(worker: *const Worker, request: Handle) {
+    // For some sends MPICH 5 passes a leftover pointer, which UCX reads and ignores.
+    // SAFETY: even then the memory is readable, and any bits make a raw pointer.
+    let owner = unsafe { (&raw const (*Header::of(request.0)).request.worker).read_unaligned() };
+    if owner == worker {
+        guard(|| request.cancel());
+    }
 }
 
 /// Null, as in UCX, which withdrew this call and keeps only its name.

@@ -135,7 +135,8 @@ ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length);
 
 /*
  * Ends a receive or a send early. It completes with UCS_ERR_CANCELED, perhaps within this call,
- * or as usual if it is too late. It must still be freed.
+ * or as usual if it is too late. It must still be freed. A synchronous send whose payload is on its
+ * way waits for the peer to say which; no other cancel needs the peer.
  */
 void ucp_request_cancel(ucp_worker_h worker, void *request);
 

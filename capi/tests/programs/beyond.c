@@ -1,4 +1,6 @@
 /* What Ferrux does and UCX does not, or does only on some hardware. */
+#include <poll.h>
+
 #include "pair.h"
 
 static void cancel_a_send(void)
@@ -15,6 +17,40 @@ static void cancel_a_send(void)
     ucp_request_cancel(a.worker, send);
     EXPECT(finish(send), UCS_ERR_CANCELED);
     UNTIL(!ucp_tag_probe_nb(b.worker, 1, ALL_BITS, 0, &info));
+}
+
+/* MPI needs a send to be either canceled or received, never both. */
+static void cancel_a_synchronous_send(void)
+{
+    ucp_tag_recv_info_t info;
+    void *receive = ucp_tag_recv_nbx(b.worker, incoming, 8, 2, ALL_BITS, &plain);
+    void *send    = ucp_tag_send_sync_nbx(a.ep, outgoing, 8, 2, &plain);
+    ucp_request_cancel(a.worker, send);
+    OK(finish(send));
+    OK(finish(receive));
+
+    send = ucp_tag_send_sync_nbx(a.ep, outgoing, 8, 2, &plain);
+    ucp_request_cancel(a.worker, send);
+    EXPECT(finish(send), UCS_ERR_CANCELED);
+    CHECK(!ucp_tag_probe_nb(b.worker, 2, ALL_BITS, 0, &info));
+}
+
+static void cancel_what_is_no_request(void)
+{
+    memset(incoming, UCS_INPROGRESS, 4096);
+    ucp_request_cancel(a.worker, incoming + 2048);
+}
+
+static void stay_readable_until_armed(void)
+{
+    struct pollfd worker = {.events = POLLIN};
+    OK(ucp_worker_get_efd(b.worker, &worker.fd));
+    void *receive = ucp_tag_recv_nbx(b.worker, incoming, 8, 3, ALL_BITS, &plain);
+    UNTIL(ucp_worker_arm(b.worker) == UCS_OK);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 8, 3, &plain)));
+    OK(finish(receive));
+    settle();
+    CHECK(poll(&worker, 1, 0) == 1);
 }
 
 static int handled;
@@ -167,6 +203,9 @@ int main(void)
 {
     open_pair();
     cancel_a_send();
+    cancel_a_synchronous_send();
+    cancel_what_is_no_request();
+    stay_readable_until_armed();
     nested_progress();
     scatter_gather();
     bounds_and_rights();

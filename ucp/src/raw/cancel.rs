@@ -4,9 +4,13 @@ use ucs::{Status, slab::Key};
 
 use super::engine::{Core, Engine};
 use super::flush::Wait;
-use super::request::{Op, Receive, Step};
+use super::held::Place;
+use super::request::{Op, Receive, Request, Step};
 use super::timers::Timer;
 use super::{RequestId, wire};
+
+/// Bounds the polling for a worker's own messages, on a transport that others may keep busy.
+const MAX_OWN_POLLS: usize = 1024;
 
 impl Engine {
     /// Ends a request with [`Status::Canceled`], without waiting for the peer. If it is too late,
@@ -18,6 +22,40 @@ impl Engine {
     pub fn cancel(&mut self, request: RequestId) {
         self.abandon(request.0, Status::Canceled, false);
         self.settle();
+    }
+
+    /// Like [`cancel`](Self::cancel), but a send that ends as canceled is never received, as MPI
+    /// requires. So the peer decides about a synchronous send whose payload is on its way.
+    pub fn recall(&mut self, request: RequestId) {
+        let Some(&Request {
+            op: Op::Send(ref send),
+            endpoint: Some(to),
+            ..
+        }) = self.core.requests.get(request.0)
+        else {
+            return self.cancel(request);
+        };
+        let endpoint = &self.core.endpoints[to];
+        let outgoing = endpoint.outgoing.as_ref();
+        let begun = outgoing.is_some_and(|it| it.request == request.0 && it.started);
+        let eager = send.chunks == 0;
+        let is_own = (endpoint.peer.as_ref()).is_some_and(|peer| peer.worker == self.id());
+        let own_route = endpoint.route.filter(|_| is_own);
+        if !(send.sync && eager && (begun || send.announced)) {
+            self.cancel(request);
+        } else if !(is_own && self.core.lent) {
+            (self.core).tell(to, wire::id::RECALL, request.0.to_bits(), &[]);
+            self.settle();
+        }
+        // A program that sends to itself expects the verdict at once, at both ends.
+        if let Some(route) = own_route {
+            for _ in 0..MAX_OWN_POLLS {
+                if self.core.lent || self.net[route.iface].progress(&mut self.core).events == 0 {
+                    break;
+                }
+                self.settle();
+            }
+        }
     }
 
     /// Cancels a request; if `firm`, even at the price of a message that it has matched.
@@ -98,6 +136,15 @@ impl Core {
             _ => Err(cause),
         };
         self.finish(key, result);
+    }
+
+    /// The peer wants a message back, and gets it unless a receive or a probe has taken it.
+    pub fn recalled(&mut self, from: Key, request: u64) {
+        let held = self.endpoints[from].offers.get(&request).copied();
+        if let Some(held) = held.filter(|&held| self.held[held].place == Place::Unexpected) {
+            self.lose(held, Status::Canceled);
+            self.answer(from, request, Err(Status::Canceled));
+        }
     }
 
     /// Ends a receive in the middle of its message, and tells a sender that is waiting.

@@ -160,6 +160,7 @@ impl Core {
             id::HELP => self.help_wanted(from, word, bytes)?,
             id::HELPED => self.helped(from, word, wire::split(bytes)?.0),
             id::RETRACT => self.retracted(from, word),
+            id::RECALL => self.recalled(from, word),
             id::ABORT => self.aborted(from),
             id::THROTTLE => self.throttled(from, word != 0),
             id::GET => self.get_arrived(from, word, wire::split(bytes)?.0),

@@ -64,6 +64,8 @@ pub(super) mod id {
     pub const MOVED: u8 = 26;
     /// The client's ticket; the server's address.
     pub const JOIN: u8 = 27;
+    /// A synchronous send, to drop and answer as canceled unless a receive has matched it.
+    pub const RECALL: u8 = 28;
 }
 
 /// A put's options: this block ends its request, and a notification follows it.
