@@ -1,6 +1,7 @@
 //! What the Ferrux tools share. Each tool is a folder in `src/bin`.
 
 use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::Value;
@@ -49,6 +50,27 @@ pub fn exit(tool: &str, result: anyhow::Result<()>) -> ExitCode {
         eprintln!("{tool}: {error:#}");
     }
     ExitCode::FAILURE
+}
+
+/// The C library that belongs with this program: where cargo leaves it, or `tools/install`.
+pub fn c_library() -> anyhow::Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let built = program.with_file_name("libferrux_capi.so");
+    let installed = program.with_file_name("../lib/libucp.so.0");
+    if built.is_file() {
+        return Ok(built);
+    }
+    // Beside a program that was copied elsewhere, a library of that name may well be UCX's.
+    let mark = b"ferrux_version";
+    let is_ours = |bytes: Vec<u8>| bytes.windows(mark.len()).any(|window| window == mark);
+    anyhow::ensure!(
+        std::fs::read(&installed).is_ok_and(is_ours),
+        "Ferrux's C library is at neither {} nor {}; run `cargo build -p ferrux-capi` with this \
+         program's profile, or install both with `tools/install PREFIX`",
+        built.display(),
+        installed.display()
+    );
+    Ok(installed.canonicalize()?)
 }
 
 /// Parses a memory type's name on a command line.

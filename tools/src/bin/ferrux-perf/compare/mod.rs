@@ -269,16 +269,7 @@ impl Options {
         let ferrux = match &self.preload {
             None => Contender::Ferrux,
             Some(library) => {
-                // Where cargo leaves the library, and where an installation has it.
-                let program = std::env::current_exe()?;
-                let [built, installed] = ["libferrux_capi.so", "../lib/libucp.so.0"]
-                    .map(|name| program.with_file_name(name));
-                let own = if installed.is_file() {
-                    installed
-                } else {
-                    built
-                };
-                let library = library.clone().unwrap_or(own);
+                let library = library.clone().map_or_else(ferrux_tools::c_library, Ok)?;
                 let library = existing(library, "give --preload Ferrux's libucp.so.0")?;
                 Contender::Preloaded(ucx.clone(), library)
             }
