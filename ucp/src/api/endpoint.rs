@@ -187,11 +187,17 @@ impl<M: Mode> Worker<M> {
 
 impl<M: Mode> Clone for Endpoint<M> {
     fn clone(&self) -> Self {
-        if self.owner {
-            Self::owning(&self.handle, self.id)
-        } else {
-            Self::visiting(&self.handle, self.id)
+        let (id, owner) = (self.id, self.owner);
+        if owner {
+            self.handle.with(|state| {
+                // A closed endpoint has no owners, and a clone must not reopen it.
+                if let Some(engine) = state.engine.as_mut().filter(|it| it.cookie(id) >= OWNER) {
+                    engine.set_cookie(id, engine.cookie(id) + OWNER);
+                }
+            });
         }
+        let handle = self.handle.clone();
+        Self { handle, id, owner }
     }
 }
 

@@ -75,11 +75,15 @@ impl Engine {
             receive.posted = None;
         }
         match (&request.op, endpoint) {
-            _ if step == Step::Copying => {}
-            // The transport has a copy, and will send it.
+            _ if step == Step::Copying => {
+                if firm {
+                    self.core.soon(Timer::Deadline(key));
+                }
+            }
+            // The transport has a copy, and will send it. Flushes still wait for that.
             _ if step == Step::Draining => {
                 if firm {
-                    self.core.finish(key, Ok(()));
+                    self.core.complete_early(key);
                 }
             }
             (
@@ -168,8 +172,14 @@ impl Core {
     fn detach(&mut self, key: Key) {
         let request = &mut self.requests[key];
         if request.cookie.is_some() && request.copy_rest(&self.context, &mut self.pool).is_ok() {
-            let (cookie, outcome) = (request.cookie.take(), request.outcome);
-            self.report(key, cookie, outcome);
+            self.complete_early(key);
         }
+    }
+
+    /// Gives the caller its completion, and keeps the request as the engine's own.
+    fn complete_early(&mut self, key: Key) {
+        let request = &mut self.requests[key];
+        let (cookie, outcome) = (request.cookie.take(), request.outcome);
+        self.report(key, cookie, outcome);
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Lane {
 pub(super) enum Phase {
     /// Nothing was sent yet, so it can still take over a link that the peer opens.
     Silent,
+    /// It has sent `KNOCK` and nothing else, so it still can.
+    Knocking,
     /// A client, with this ticket, whose server has not accepted.
     Dialing(u64),
     Open,
@@ -68,6 +70,8 @@ pub(super) struct Endpoint {
     pub route: Option<Route>,
     /// The link that the peer sends on, if both ends spoke before either had heard the other.
     pub spare: Option<Route>,
+    /// Whether that link brought only a `KNOCK`, so that the peer will give it up for ours.
+    pub knocked: bool,
     pub status: Result<(), Status>,
     pub phase: Phase,
     pub plan: Arc<Plan>,
@@ -79,6 +83,8 @@ pub(super) struct Endpoint {
     pub cookie: u64,
     /// Whether the caller has it from `connect`, `dial` or `accept`, and has not closed it.
     pub owned: bool,
+    /// Whether the caller has closed it.
+    pub left: bool,
     /// Whether the peer has closed its end.
     pub peer_done: bool,
     /// It goes as soon as its requests have ended.
@@ -122,6 +128,8 @@ impl Endpoint {
             inline_below: 0,
             route: Some(route),
             spare: None,
+            knocked: false,
+            left: false,
             status: Ok(()),
             phase,
             plan,
@@ -210,9 +218,25 @@ impl Core {
         }
     }
 
-    /// Closes an endpoint's links and ends everything that involves it.
+    /// Ends an endpoint whose peer may be alive, as soon as no copy is under way.
     #[cold]
     pub fn fail(&mut self, key: Key, cause: Status) {
+        let live = self
+            .endpoints
+            .get(key)
+            .is_some_and(|it| it.status.is_ok() && it.requests > 0);
+        if live && self.is_copying(Some(key)) {
+            let endpoint = &mut self.endpoints[key];
+            (endpoint.forcing, endpoint.doom) = (true, endpoint.doom.or(Some(cause)));
+            self.stir(key);
+        } else {
+            self.end(key, cause);
+        }
+    }
+
+    /// Closes an endpoint's links and ends everything that involves it.
+    #[cold]
+    pub fn end(&mut self, key: Key, cause: Status) {
         let Some(endpoint) = self.endpoints.get_mut(key) else {
             return;
         };

@@ -204,7 +204,7 @@ impl Core {
     fn leave(&mut self, key: Key) {
         self.discard_stream(key);
         let endpoint = &mut self.endpoints[key];
-        if endpoint.peer_done || endpoint.sockets.is_some() || endpoint.phase != Phase::Open {
+        if endpoint.peer_done || endpoint.sockets.is_some() {
             endpoint.retiring = true;
             self.stir(key);
         } else {

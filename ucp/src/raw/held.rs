@@ -1,5 +1,7 @@
 //! Messages that the engine holds until somebody receives them, and the cap on their size.
 
+use std::collections::hash_map::Entry;
+
 use ucs::mpool::{Buffer, BufferPool};
 use ucs::{Status, slab::Key};
 use uct::Flow;
@@ -147,13 +149,11 @@ impl Core {
             let header = header.unwrap_or_default();
             buffer.insert(self.pool.get(end + header.len())?)[end..].copy_from_slice(header);
         }
-        if ack != 0
-            && self.endpoints[from]
-                .offers
-                .insert(ack, self.held.next_key())
-                .is_some()
-        {
-            return Err(Status::Protocol);
+        if ack != 0 {
+            let Entry::Vacant(entry) = self.endpoints[from].offers.entry(ack) else {
+                return Err(Status::Protocol);
+            };
+            entry.insert(self.held.next_key());
         }
         // Throttling early leaves room for what is already on its way.
         if eager && self.pool.bytes_in_use() > self.context.config.max_unexpected.bytes() / 4 * 3 {
@@ -280,6 +280,9 @@ impl Core {
             Place::Claimed => {
                 if let Some(endpoint) = self.endpoints.get_mut(message.from) {
                     endpoint.offers.remove(&message.ack);
+                    if endpoint.inbound.target == Target::Held(key) {
+                        endpoint.inbound.target = Target::Nowhere;
+                    }
                 }
                 (message.source, message.ack) = (Source::Lost(cause), 0);
                 return;

@@ -168,6 +168,7 @@ impl Core {
             id::PING => self.answer(from, word, Ok(0)),
             id::REFUSED => self.endpoints[from].waits.refuse(wire::decode(word)),
             id::BYE => self.peer_closed(from),
+            id::WELCOME => self.welcomed(from)?,
             _ => self.server_answered(from, message)?,
         }
         Ok(Flow::Continue)
@@ -187,7 +188,12 @@ impl Core {
             }
             // The receiver gave up, or the target refused, while we were still sending.
             Err(status) => self.chores.push_back(Chore::Cancel(key, status)),
-            Ok(()) => {}
+            // The receiver took and dropped a synchronous message before all of it had left.
+            Ok(()) => {
+                if let Op::Send(send) = &mut request.op {
+                    send.sync = false;
+                }
+            }
         }
     }
 
@@ -360,14 +366,6 @@ impl Sink for Core {
         else {
             return;
         };
-        let endpoint = &mut self.endpoints[key];
-        endpoint.inline_below = 0;
-        endpoint.route.take_if(|route| route.path == path);
-        endpoint.spare.take_if(|route| route.path == path);
-        // The peer's last messages may be on the other link.
-        match endpoint.spare {
-            Some(_) => self.doom(key, cause),
-            None => self.fail(key, cause),
-        }
+        self.link_closed(key, path, cause);
     }
 }

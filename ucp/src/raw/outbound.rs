@@ -4,7 +4,7 @@
 //! them all, from any datatype and memory type.
 
 use ucs::{Status, slab::Key};
-use uct::{MemoryType, Sent};
+use uct::{MemoryType, Scope, Sent};
 
 use super::cursor::{Cursor, Stage};
 use super::endpoint::{Endpoint, Phase, Route};
@@ -178,9 +178,17 @@ impl Engine {
             return false;
         };
         if endpoint.forcing {
+            let cause = endpoint
+                .doom
+                .filter(|_| endpoint.owned)
+                .unwrap_or(Status::Canceled);
             let copying = self.core.is_copying(Some(key));
             if !copying {
-                self.core.fail(key, Status::Canceled);
+                // A peer that has not heard of this endpoint could not tell that it has ended.
+                if let (Phase::Silent, Some(route)) = (endpoint.phase, endpoint.route) {
+                    let _ = self.say_hello(key, route);
+                }
+                self.core.end(key, cause);
             } else {
                 self.send_controls_now(key);
             }
@@ -201,7 +209,9 @@ impl Engine {
         let Some(endpoint) = self.core.endpoints.get_mut(key) else {
             return false;
         };
-        if endpoint.retiring {
+        if endpoint.forcing {
+            return true;
+        } else if endpoint.retiring {
             let unfinished = endpoint.requests > 0 || !endpoint.offers.is_empty();
             if !unfinished {
                 self.core.fail(key, Status::ConnectionReset);
@@ -217,6 +227,7 @@ impl Engine {
     fn send_all(&mut self, key: Key, route: Route) -> Result<(), Stop> {
         while let Some(endpoint) = self.core.endpoints.get(key)
             && endpoint.status.is_ok()
+            && !endpoint.forcing
             && endpoint.has_output()
         {
             let sending = endpoint
@@ -225,6 +236,9 @@ impl Engine {
                 .is_some_and(|outgoing| outgoing.started);
             if endpoint.phase == Phase::Silent {
                 self.say_hello(key, route)?;
+            }
+            if self.core.endpoints[key].phase == Phase::Knocking {
+                return Err(Stop::Blocked);
             }
             // A payload under way may be what keeps the control messages waiting.
             match self.send_controls(key, route) {
@@ -248,11 +262,17 @@ impl Engine {
     fn say_hello(&mut self, key: Key, route: Route) -> Result<(), Stop> {
         let address = self.address(false);
         let endpoint = &mut self.core.endpoints[key];
-        let serial = endpoint.pair.map_or(0, |pair| pair.1);
-        match self.net[route.iface].send_short(route.link, wire::id::HELLO, serial, &address)? {
+        let (peer, serial) = endpoint.pair.unwrap_or_default();
+        // Two one-way network links would each carry their own acknowledgement packets.
+        let yields = endpoint.plan.inputs.messages.scope == Scope::Network && self.net.id() > peer;
+        let (id, phase) = match yields {
+            true => (wire::id::KNOCK, Phase::Knocking),
+            false => (wire::id::HELLO, Phase::Open),
+        };
+        match self.net[route.iface].send_short(route.link, id, serial, &address)? {
             Sent::Busy => return Err(Stop::Blocked),
             // The message that had us speak would otherwise wait in a batch behind this one.
-            _ => (endpoint.phase, self.core.unpushed) = (Phase::Open, true),
+            _ => (endpoint.phase, self.core.unpushed) = (phase, true),
         }
         Ok(())
     }
@@ -389,6 +409,7 @@ impl Engine {
         match self.core.requests[owner].op {
             // Neither a stream nor a promised frame can be left with a hole.
             Op::Serve(..) | Op::StreamSend { .. } if started => self.core.fail(key, status),
+            Op::StreamSend { started: true } => self.core.fail(key, status),
             Op::Serve(_, asker) => {
                 self.core.answer(key, asker, Err(status));
                 self.core.finish(owner, Ok(()));

@@ -243,6 +243,10 @@ impl Core {
     }
 
     fn keep_stream_bytes(&mut self, from: Key, bytes: &[u8]) -> Result<(), Status> {
+        if self.endpoints[from].left {
+            self.want_stream(from);
+            return Ok(());
+        }
         let envelope = Envelope {
             from,
             word: 0,
@@ -267,7 +271,7 @@ impl Core {
     /// Other messages may be what fills the pool, so a waiting receive overrides the throttle.
     pub fn want_stream(&mut self, from: Key) {
         let endpoint = &self.endpoints[from];
-        if endpoint.throttling && !endpoint.stream.receives.is_empty() {
+        if endpoint.throttling && (endpoint.left || !endpoint.stream.receives.is_empty()) {
             self.ask_stream(from);
         }
     }
@@ -295,7 +299,10 @@ impl Core {
         }
     }
 
+    /// The caller has closed the endpoint, so what has come and what may come is dropped.
     pub fn discard_stream(&mut self, from: Key) {
+        self.endpoints[from].left = true;
+        self.want_stream(from);
         self.end_stream_receives(from, Status::Canceled);
         while let Some(chunk) = self.endpoints[from].stream.chunks.pop_front() {
             self.discard(chunk);

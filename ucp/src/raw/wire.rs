@@ -66,6 +66,10 @@ pub(super) mod id {
     pub const JOIN: u8 = 27;
     /// A synchronous send, to drop and answer as canceled unless a receive has matched it.
     pub const RECALL: u8 = 28;
+    /// As `HELLO`, but the sender waits for `WELCOME`, or for the receiver's own `HELLO`.
+    pub const KNOCK: u8 = 29;
+    /// Nothing: the pair will use the link that `KNOCK` came on.
+    pub const WELCOME: u8 = 30;
 }
 
 /// A put's options: this block ends its request, and a notification follows it.

@@ -2,7 +2,8 @@
 //!
 //! A worker's nth endpoint to a peer pairs with the peer's nth endpoint back. Whichever end speaks
 //! first says `HELLO` on its link, and the other takes that link over. If both speak at once, each
-//! keeps sending on its own.
+//! keeps sending on its own. On a network link that is costly, so there the end with the higher
+//! identity only knocks, and can still give way.
 
 use std::sync::Arc;
 
@@ -149,7 +150,7 @@ impl Engine {
             self.core.connects.get(&worker).copied().unwrap_or(0),
         );
         let waiting = self.core.pairs.get(&pair).copied();
-        let key = match waiting.filter(|&key| !self.core.endpoints[key].retiring) {
+        let key = match waiting {
             Some(key) => key,
             None => {
                 let route = self
@@ -162,7 +163,8 @@ impl Engine {
             }
         };
         self.core.connects.insert(worker, pair.1 + 1);
-        self.core.endpoints[key].owned = true;
+        let endpoint = &mut self.core.endpoints[key];
+        (endpoint.owned, endpoint.retiring) = (true, false);
         self.core.report_readable(key);
         self.rouse();
         Ok(EndpointId(key))
@@ -311,7 +313,7 @@ impl Core {
         } = self.paths[path];
         let route = Route { path, iface, link };
         let result = match (message.id, listener) {
-            (id::HELLO, None) => self.greeted(route, message),
+            (id::HELLO | id::KNOCK, None) => self.greeted(route, message),
             (id::JOIN, None) => self.joined(route, message),
             (id::DIAL, Some(_)) => self.dialed(path, message),
             _ => Err(Status::Protocol.into()),
@@ -330,24 +332,64 @@ impl Core {
             .pairs
             .get(&pair)
             .map(|&key| (key, &mut self.endpoints[key]));
-        match partner.filter(|(_, it)| it.usable().is_ok() && it.spare.is_none()) {
-            Some((
-                key,
-                Endpoint {
-                    phase: Phase::Silent,
-                    ..
-                },
-            )) => self.take_over(key, route, &address),
-            Some((key, endpoint)) => {
-                endpoint.spare = Some(route);
+        let knocked = message.id == id::KNOCK;
+        let key = match partner.filter(|(_, it)| it.usable().is_ok() && it.spare.is_none()) {
+            Some((key, endpoint)) if endpoint.phase == Phase::Open => {
+                (endpoint.spare, endpoint.knocked) = (Some(route), knocked);
                 self.paths[route.path].endpoint = Some(key);
+                return Ok(());
+            }
+            Some((key, _)) => {
+                self.take_over(key, route, &address);
+                key
             }
             None => {
                 let key = self.add_endpoint(route, Phase::Open);
                 self.pair(key, pair);
                 self.chores.push_back(Chore::Meet(key, address));
+                key
             }
+        };
+        if knocked {
+            self.tell(key, id::WELCOME, 0, &[]);
         }
         Ok(())
+    }
+
+    pub fn welcomed(&mut self, key: Key) -> Result<(), Status> {
+        let phase = &mut self.endpoints[key].phase;
+        if *phase != Phase::Knocking {
+            return Err(Status::Protocol);
+        }
+        *phase = Phase::Open;
+        self.stir(key);
+        Ok(())
+    }
+
+    /// One of an endpoint's links has ended.
+    pub fn link_closed(&mut self, key: Key, path: Key, cause: Status) {
+        let endpoint = &mut self.endpoints[key];
+        let knocked = std::mem::take(&mut endpoint.knocked);
+        if endpoint.spare.take_if(|route| route.path == path).is_some() {
+            if !knocked {
+                self.end(key, cause);
+            }
+            return;
+        }
+        (endpoint.route, endpoint.inline_below) = (None, 0);
+        if endpoint.spare.is_none() {
+            self.end(key, cause);
+        } else if endpoint.left && endpoint.requests == 0 {
+            // The peer may have let our closed end go, and then connected back.
+            (endpoint.route, endpoint.doom) = (endpoint.spare.take(), None);
+            (endpoint.claims, endpoint.their_board) = Default::default();
+            self.stir(key);
+            if knocked {
+                self.tell(key, id::WELCOME, 0, &[]);
+            }
+        } else {
+            // The peer's last messages may be on the other link.
+            self.doom(key, cause);
+        }
     }
 }

@@ -14,6 +14,7 @@ mod keys;
 mod listeners;
 mod matching;
 mod memory;
+mod pairing;
 mod rma;
 mod setup;
 mod sleep;
