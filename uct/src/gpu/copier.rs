@@ -55,8 +55,8 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// A transfer starts at once if it is large, or the device idle. Others wait for the next
-    /// progress call, and share a launch.
+    /// A transfer starts at once if it is large, or the device idle. Others wait for progress,
+    /// and share a launch.
     ///
     /// # Safety
     /// Both ends of each block must be usable until the transfer ends.

@@ -32,7 +32,7 @@ ucs::config_table! {
     }
 }
 
-const EVIDENCE: Evidence = Evidence::Hardware("one NVIDIA H100");
+const EVIDENCE: Evidence = Evidence::Hardware("one NVIDIA H100, and one H200");
 
 /// Copies between the host and NVIDIA GPUs, inside a process.
 pub static COPY: Component = Component {

@@ -16,12 +16,15 @@ use super::ipc::Mapping;
 use crate::Sink;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
+/// With fewer bytes, a launch costs more than the GPU loses by waiting for it.
+const WORTH_A_LAUNCH: usize = 8 << 20;
 
 /// Transfers that end together.
 #[derive(Default)]
 struct Batch {
     event: Handle,
     cookies: Vec<u64>,
+    gathered_bytes: usize,
     failure: Option<Code>,
     /// Whether nothing of it is left on the stream, although no event says so.
     waited: bool,
@@ -104,6 +107,7 @@ impl Queue {
     /// As for `copy`, and the device's kernels must see the memory.
     #[inline]
     pub unsafe fn gather(&mut self, piece: Piece) {
+        self.open.gathered_bytes += piece.len;
         for share in piece.shares() {
             if self.table.as_ref().is_none_or(Table::is_full) {
                 self.next_table();
@@ -177,9 +181,10 @@ impl Queue {
         }
     }
 
-    /// Starts all that waits, and reports the transfers that have ended. Returns their number.
+    /// Reports the transfers that have ended, and returns their number. Starts those that wait,
+    /// unless the GPU is still at work: a thread that polls while another posts would otherwise
+    /// give each small transfer a launch of its own.
     pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        self.seal();
         let (device, mut count) = (self.device, 0);
         let ended = |batch: &mut Batch| {
             let queried = device.enter().and_then(|_entered| match batch.waited {
@@ -199,6 +204,9 @@ impl Queue {
             count += batch.cookies.len();
             self.recycle(batch, |cookie| sink.completed(cookie, result));
         }
+        if self.running.is_empty() || self.open.gathered_bytes >= WORTH_A_LAUNCH {
+            self.seal();
+        }
         count
     }
 
@@ -208,7 +216,7 @@ impl Queue {
         batch.cookies.drain(..).for_each(report);
         batch.full_tables.iter_mut().for_each(Table::clear);
         self.spare_tables.append(&mut batch.full_tables);
-        (batch.failure, batch.waited) = (None, false);
+        (batch.failure, batch.waited, batch.gathered_bytes) = (None, false, 0);
         self.spare_batches.push(batch);
     }
 }

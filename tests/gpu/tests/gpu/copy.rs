@@ -225,6 +225,24 @@ fn small_puts_between_progress_calls_share_a_launch() {
 }
 
 #[test]
+fn polling_between_small_puts_does_not_give_each_a_launch() {
+    alone(&[("FERRUX_TEST_CUDA", stand_in())], || {
+        let mut rig = Rig::looped(&COPY);
+        let source = Memory::holding(Origin::Device, &pattern(0, 300));
+        let target = Memory::new(Origin::Device, 300);
+        for at in 0..300 {
+            let blocks = [block(&source, at, target.address() + at, 1)];
+            rig.start(Op::Put, &[], &blocks).unwrap();
+            rig.worker.progress(&mut rig.ends);
+        }
+        rig.finish();
+        assert_eq!(target.to_vec(), pattern(0, 300));
+        // The stand-in ends a launch at the third poll.
+        assert_eq!(counts().unwrap().launches, 100);
+    });
+}
+
+#[test]
 fn a_flood_without_progress_loses_nothing() {
     let mut rig = Rig::looped(&COPY);
     let bytes = pattern(0, 100_000 * 16);

@@ -35,7 +35,7 @@ on_every_route!(
     streams_cross_between_all_kinds,
 );
 on_every_route!(
-    #[ignore = "needs a GPU, and 40 GiB of memory"]
+    #[ignore = "needs a GPU with 16 GiB free"]
     a_message_beyond_4_gib_crosses
 );
 
