@@ -147,7 +147,7 @@ fn call_held(
         data = copy;
     }
     // The header must last for the whole handler, even if that receives or frees the payload.
-    let mut header = [MaybeUninit::<u64>::uninit(); MAX_ACTIVE_HEADER / size_of::<u64>()];
+    let mut header = [MaybeUninit::<u64>::uninit(); MAX_ACTIVE_HEADER.div_ceil(size_of::<u64>())];
     let header = header.as_mut_ptr().cast::<u8>();
     let Iov { address, len } = message.header;
     assert!(len <= MAX_ACTIVE_HEADER);
@@ -344,6 +344,8 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             params,
             move |engine, data, cookie| unsafe { engine.active_recv(message, data, cookie) },
         )
+        // The descriptor is spent even if the receive could not start.
+        .inspect_err(|_| worker.engine().release(message, Err(Status::InvalidParam)))
     })
 }
 

@@ -9,6 +9,7 @@ use crate::datatype::{self, BYTES};
 use crate::edge::{reply, status};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
+use crate::progress::detach;
 use crate::request::{Kind, Task};
 use crate::rma::{Target, required};
 use crate::submit::{Buffer, submit};
@@ -194,7 +195,7 @@ extern "C" fn ucp_atomic_fetch_nb(
     })
 }
 
-fn post(ep: &Endpoint, opcode: u32, operand: u64, size: usize, target: Target) -> Result {
+fn post(ep: &Endpoint, opcode: u32, operand: u64, size: usize, target: Target) -> Result<Reply> {
     let kind = match opcode {
         UCP_ATOMIC_POST_OP_ADD => AtomicKind::Add,
         UCP_ATOMIC_POST_OP_AND => AtomicKind::And,
@@ -204,8 +205,7 @@ fn post(ep: &Endpoint, opcode: u32, operand: u64, size: usize, target: Target) -
     };
     let what = (kind, width(size)?);
     // SAFETY: there is no result.
-    (ep.worker())
-        .block_if_possible(|| unsafe { start(ep, what, operand, None, target, Params::NONE) })
+    unsafe { start(ep, what, operand, None, target, Params::NONE) }
 }
 
 #[unsafe(no_mangle)]
@@ -217,7 +217,12 @@ extern "C" fn ucp_atomic_post(
     remote: u64,
     key: Option<&RemoteKey>,
 ) -> Code {
-    status(|| post(ep, opcode, operand, size, (remote, key)))
+    status(
+        || match detach(post(ep, opcode, operand, size, (remote, key))?) {
+            Code::IN_PROGRESS => Ok(()),
+            code => code.result(),
+        },
+    )
 }
 
 /// Waits for the old value. `new` is what a compare-and-swap stores.
@@ -258,15 +263,9 @@ macro_rules! blocking {
             key: Option<&RemoteKey>,
         ) -> Code {
             let size = size_of::<$word>();
-            status(|| {
-                post(
-                    ep,
-                    UCP_ATOMIC_POST_OP_ADD,
-                    operand.into(),
-                    size,
-                    (remote, key),
-                )
-            })
+            let (opcode, target) = (UCP_ATOMIC_POST_OP_ADD, (remote, key));
+            let add = || post(ep, opcode, operand.into(), size, target);
+            status(|| ep.worker().block_if_possible(add))
         }
 
         blocking!($word, $fetch_add, AtomicKind::Add);

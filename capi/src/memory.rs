@@ -34,9 +34,20 @@ pub fn memory_number(memory: MemoryType) -> u32 {
 }
 
 pub struct Memory {
+    /// Dropped while the pages are still mapped.
+    _locked: Option<LockedPages>,
     pub region: Region,
     /// Dropped after the region that covers it.
     _fixed: Option<FixedPages>,
+}
+
+struct LockedPages(Iov);
+
+impl Drop for LockedPages {
+    fn drop(&mut self) {
+        // SAFETY: unlocking changes no byte, and fails harmlessly if the pages have gone.
+        let _ = unsafe { mm::munlock(self.0.address as Opaque, self.0.len) };
+    }
 }
 
 /// Pages at an address of the program's choice.
@@ -146,12 +157,14 @@ fn map(context: &Context, params: Fields<ucp_mem_map_params_t>) -> Result<Memory
             context.raw.map(range, Some(MemoryType::Host), access)
         },
     }?;
-    if flags & UCP_MEM_MAP_LOCK != 0 && region.memory() == MemoryType::Host {
+    let lock = flags & UCP_MEM_MAP_LOCK != 0 && region.memory() == MemoryType::Host;
+    if lock {
         // SAFETY: the region's pages are mapped.
         unsafe { mm::mlock(region.range().address as Opaque, range.len) }
             .map_err(|cause| Error::os("lock the memory (see `ulimit -l`)", cause))?;
     }
     Ok(Memory {
+        _locked: lock.then(|| LockedPages(region.range())),
         region,
         _fixed: fixed,
     })

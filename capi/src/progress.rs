@@ -27,10 +27,10 @@ impl Worker {
             return earlier;
         }
         let polled = self.engine().progress();
+        if self.watched.get() {
+            self.keep_watch(polled != 0);
+        }
         if polled != 0 {
-            if self.watched.get() {
-                self.keep_awake();
-            }
             self.dispatch_all();
         }
         earlier + polled
@@ -73,12 +73,22 @@ impl Worker {
     pub fn settle(&self, cookie: u64) {
         let mut backlog = self.backlog.borrow_mut();
         backlog.extend(std::iter::from_fn(|| self.engine().next_event()));
-        let wanted =
-            |event: &Event| matches!(event, Event::Completed(found, _) if *found == cookie);
-        let position = backlog.iter().rposition(wanted);
-        let event = position.and_then(|position| backlog.remove(position));
         drop(backlog);
-        if let Some(event) = event {
+        let take = |wanted: u64| {
+            let mut backlog = self.backlog.borrow_mut();
+            let is_wanted =
+                |event: &Event| matches!(event, Event::Completed(found, _) if *found == wanted);
+            let position = backlog.iter().rposition(is_wanted)?;
+            backlog.remove(position)
+        };
+        // Once the request has completed, its callback may have reused the cookie.
+        let parts = self
+            .batches
+            .borrow()
+            .get(&sgl::part_of(cookie))
+            .map(sgl::Batch::pending);
+        let wanted = parts.map_or(cookie, |_| sgl::part_of(cookie));
+        for event in (0..parts.unwrap_or(1)).map_while(|_| take(wanted)) {
             self.dispatch(event);
         }
     }
@@ -141,11 +151,14 @@ impl Worker {
     }
 
     /// Polling consumes what made the descriptor readable, but programs expect it to stay so
-    /// until they arm again: another thread may be asleep on it, and UCXX arms only once.
+    /// until they arm again: another thread may be asleep on it, and UCXX arms only once. A poll
+    /// that found nothing has undone the arming, so that is renewed.
     #[cold]
-    fn keep_awake(&self) {
-        self.watched.set(false);
-        self.waker.wake();
+    fn keep_watch(&self, found: bool) {
+        if found || !self.engine().arm() {
+            self.watched.set(false);
+            self.waker.wake();
+        }
     }
 }
 

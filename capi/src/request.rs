@@ -203,6 +203,7 @@ impl Request {
         let _lock = worker.lock();
         if let (Code::IN_PROGRESS, Some(id)) = (self.status(), self.id) {
             worker.engine().recall(id);
+            crate::sgl::cancel(worker, self.header() as u64);
             // Programs expect a canceled receive to have completed when this call returns.
             worker.settle(self.header() as u64);
         }

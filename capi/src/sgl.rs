@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use ucp::raw::{Block, Operation, Outcome, Posted, PutOptions, RemoteKey};
+use ucp::raw::{Block, Operation, Outcome, Posted, PutOptions, RemoteKey, RequestId};
 use ucs::Status;
 
 use crate::abi::*;
@@ -26,11 +26,32 @@ pub fn is_part(cookie: u64) -> bool {
     cookie & PART != 0
 }
 
+pub fn part_of(cookie: u64) -> u64 {
+    cookie | PART
+}
+
 pub struct Batch {
+    parts: Vec<RequestId>,
     /// What the engine's lists point into.
     _blocks: Vec<Block>,
     pending: usize,
     result: Result<(), Status>,
+}
+
+impl Batch {
+    pub fn pending(&self) -> usize {
+        self.pending
+    }
+}
+
+/// Cancels every part of a request's list, if it has one.
+pub fn cancel(worker: &Worker, cookie: u64) {
+    if let Some(batch) = worker.batches.borrow().get(&part_of(cookie)) {
+        batch
+            .parts
+            .iter()
+            .for_each(|&part| worker.engine().cancel(part));
+    }
 }
 
 /// The lists under way, by their parts' cookie.
@@ -130,8 +151,8 @@ pub fn access(
     let (worker, id, memory) = (ep.worker(), ep.id, params.memory());
     let task = Task::bare(Kind::Outbound(operation, id));
     submit(worker, task, params, |engine, cookie| {
-        let cookie = cookie | PART;
-        let (mut start, mut pending, mut last, mut result) = (0, 0, None, Ok(()));
+        let cookie = part_of(cookie);
+        let (mut start, mut parts, mut result) = (0, Vec::new(), Ok(()));
         for (key, end) in runs {
             let part = NonNull::from(&blocks[start..end]);
             start = end;
@@ -146,10 +167,10 @@ pub fn access(
             };
             match posted {
                 Posted::Done(outcome) => result = result.and(outcome.result),
-                Posted::Pending(id) => (pending, last) = (pending + 1, Some(id)),
+                Posted::Pending(id) => parts.push(id),
             }
         }
-        let Some(last) = last else {
+        let Some(&last) = parts.last() else {
             return Posted::Done(Outcome {
                 result,
                 len: 0,
@@ -158,7 +179,8 @@ pub fn access(
         };
         let batch = Batch {
             _blocks: blocks,
-            pending,
+            pending: parts.len(),
+            parts,
             result,
         };
         worker.batches.borrow_mut().insert(cookie, batch);

@@ -194,9 +194,14 @@ impl<'a> Start<'a> {
     #[cold]
     #[inline(never)]
     fn force(self, id: RequestId) -> Reply {
+        if matches!(self.task.kind, Kind::TagReceive | Kind::ActiveReceive) {
+            // These were given their message: canceling would lose it, and its sender may be idle.
+            self.fill_request(Some(id), true);
+            return Reply(Header::handle(self.header));
+        }
         let request = self.fill_request(Some(id), false);
-        // These have their message by now, and canceling would lose it.
-        if !matches!(self.task.kind, Kind::TagReceive | Kind::ActiveReceive) {
+        // The caller retries what is refused, so what the peer may act on must not be.
+        if !self.worker.engine().may_take_effect(id) {
             request.cancel();
         }
         if request.status() == Code::IN_PROGRESS && !self.worker.can_block() {

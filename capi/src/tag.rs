@@ -49,7 +49,12 @@ fn receive(
     params: Params,
 ) -> Result<Reply> {
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        let found = worker.with(|engine| engine.tag_probe(tag, mask, true));
+        let found = worker.with(|engine| {
+            engine
+                .tag_probe(tag, mask, false)
+                .filter(|found| found.whole)?;
+            engine.tag_probe(tag, mask, true)
+        });
         let found = found.ok_or(Code(UCS_ERR_NO_RESOURCE))?;
         return receive_probed(worker, buffer, found.message.0.to_bits(), params);
     }

@@ -19,8 +19,9 @@ pub(super) fn word(id: u16, flags: ActiveFlags, header_len: usize) -> u64 {
 }
 
 fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Status> {
-    bytes
-        .split_at_checked((word >> 32) as usize)
+    let parts = bytes.split_at_checked((word >> 32) as usize);
+    parts
+        .filter(|(header, _)| header.len() <= MAX_ACTIVE_HEADER)
         .ok_or(Status::Protocol)
 }
 

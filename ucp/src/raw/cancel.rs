@@ -58,6 +58,18 @@ impl Engine {
         }
     }
 
+    /// Whether the peer may act on a request although it is canceled now.
+    pub fn may_take_effect(&self, request: RequestId) -> bool {
+        self.core
+            .requests
+            .get(request.0)
+            .is_some_and(|request| match &request.op {
+                Op::Send(send) => send.announced && (send.sync || send.active.is_some()),
+                Op::Access(access) => access.next > 0,
+                _ => false,
+            })
+    }
+
     /// Cancels a request; if `firm`, even at the price of a message that it has matched.
     pub(super) fn abandon(&mut self, key: Key, status: Status, firm: bool) {
         let Some(request) = self.core.requests.get_mut(key) else {

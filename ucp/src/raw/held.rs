@@ -10,7 +10,7 @@ use super::engine::{Chore, Core, Engine};
 use super::inbound::Target;
 use super::rendezvous::Offered;
 use super::request::{Op, Step};
-use super::{Held, Iov, wire};
+use super::{Held, Iov, MAX_ACTIVE_HEADER, wire};
 
 /// Room ahead of a payload for its handle, which keeps the payload aligned.
 const PREFIX: usize = 16;
@@ -185,7 +185,7 @@ impl Core {
         let (key, header) = rest
             .split_at_checked(offer.key_len.into())
             .ok_or(Status::Protocol)?;
-        if offer.request == 0 {
+        if offer.request == 0 || header.len() > MAX_ACTIVE_HEADER {
             return Err(Status::Protocol);
         }
         let envelope = Envelope {

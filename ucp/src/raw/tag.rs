@@ -217,6 +217,7 @@ impl Engine {
         }
         Some(Probed {
             tag,
+            whole: matches!(message.source, Source::Eager(filled) if filled == message.len),
             len: message.len,
             message: Held(key),
         })

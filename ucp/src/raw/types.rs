@@ -102,6 +102,8 @@ pub struct Probed {
     pub tag: u64,
     /// Its length.
     pub len: usize,
+    /// Whether all of it is here, so that a receive would complete at once.
+    pub whole: bool,
     /// Its handle, valid for a matched receive if the probe removed it.
     pub message: Held,
 }
