@@ -11,7 +11,7 @@ use super::hold::Hold;
 use super::operation::{Call, Operation};
 use super::state::State;
 use super::{Buffer, BufferMut, Endpoint, Worker};
-use crate::raw::{self, ActiveFlags, EndpointId, Iov};
+use crate::raw::{self, ActiveFlags, EndpointId, Held, Iov};
 
 /// When an active message's payload travels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -189,11 +189,6 @@ impl<M: Mode> Handlers<M> {
         }
     }
 
-    /// Whether a call to [`Handle::dispatch`] would have messages to hand over.
-    pub fn can_run(&self) -> bool {
-        !self.dispatching && !self.queue.is_empty()
-    }
-
     pub fn clear(&mut self) -> Vec<Option<Handler<M>>> {
         self.lent = None;
         self.queue.clear();
@@ -213,52 +208,56 @@ impl<M: Mode> Handlers<M> {
     #[inline]
     fn restore(&mut self, running: &mut Option<Handler<M>>) {
         if let Some(id) = self.lent.take() {
-            self.by_id[usize::from(id)] = running.take();
+            mem::swap(&mut self.by_id[usize::from(id)], running);
         }
     }
 }
 
 impl<M: Mode> State<M> {
-    #[inline]
+    #[inline(always)]
     pub fn queue_message(&mut self, message: raw::ActiveMessage) {
         // The engine holds every message whose id has a handler.
         if message.held.is_none() {
-            return self.discard(message);
+            return self.discard(message.id, None);
         }
         self.handlers.queue.push_back(message);
-        self.due = true;
+        self.due.handlers = !self.handlers.dispatching;
     }
 
     #[cold]
-    fn discard(&mut self, message: raw::ActiveMessage) {
+    fn discard(&mut self, id: u16, held: Option<Held>) {
         if !mem::replace(&mut self.handlers.warned, true) {
-            let id = message.id;
             ucs::warn!("discarded an active message: no handler is set for id {id}");
         }
-        if let (Some(held), Some(engine)) = (message.held, &mut self.engine) {
+        if let (Some(held), Some(engine)) = (held, &mut self.engine) {
             engine.release(held, Ok(()));
         }
     }
 
-    #[inline]
-    fn next_message(&mut self, handle: &Handle<M>) -> Option<(Handler<M>, ActiveMessage<M>)> {
-        loop {
-            let message = self.handlers.queue.pop_front()?;
+    /// Takes the next message, and moves its handler to `running`, which must be empty.
+    #[inline(always)]
+    fn next_message(
+        &mut self,
+        handle: &Handle<M>,
+        running: &mut Option<Handler<M>>,
+    ) -> Option<ActiveMessage<M>> {
+        while let Some(message) = self.handlers.queue.pop_front() {
             let handler = self.handlers.by_id.get_mut(usize::from(message.id));
-            let (Some(handler), Some(held)) = (handler.and_then(Option::take), message.held) else {
-                self.discard(message);
+            let (Some(handler @ Some(_)), Some(held)) = (handler, message.held) else {
+                self.discard(message.id, message.held);
                 continue;
             };
+            mem::swap(handler, running);
             self.handlers.lent = Some(message.id);
-            let message = ActiveMessage {
+            return Some(ActiveMessage {
                 hold: Hold::new(handle, held),
                 from: message.from,
                 header: message.header,
                 payload: message.payload,
                 rendezvous: message.rendezvous,
-            };
-            return Some((handler, message));
+            });
         }
+        None
     }
 }
 
@@ -269,18 +268,19 @@ struct Dispatch<'a, M: Mode> {
 }
 
 impl<M: Mode> Drop for Dispatch<'_, M> {
+    #[inline(always)]
     fn drop(&mut self) {
         let due = self.handle.with(|state| {
             state.handlers.restore(&mut self.running);
             state.handlers.dispatching = false;
-            // Other threads may have gone to sleep waiting for what the handlers did, or have
-            // queued messages since the queue was seen empty.
+            // Other threads may have queued messages since the queue was seen empty, or have gone
+            // to sleep waiting for what the handlers did.
+            state.due.handlers = !state.handlers.queue.is_empty();
             state.news += 1;
-            state.due = state.has_chores();
             state.disturb();
             state.due
         });
-        if due {
+        if due.wakers {
             self.handle.notify();
         }
     }
@@ -289,29 +289,28 @@ impl<M: Mode> Drop for Dispatch<'_, M> {
 impl<M: Mode> Handle<M> {
     /// Hands queued messages to their handlers, unless another call is doing so. Returns how many.
     pub fn dispatch(&self) -> usize {
-        let first = self.with(|state| {
-            let first = state.handlers.can_run().then(|| state.next_message(self));
-            let first = first.flatten();
-            state.handlers.dispatching |= first.is_some();
-            state.due = state.has_chores();
-            first
+        let taken = self.with(|state| {
+            state.due.handlers = false;
+            mem::replace(&mut state.handlers.dispatching, true)
         });
-        let Some(mut next) = first else { return 0 };
+        if taken {
+            return 0;
+        }
         let (handle, running) = (self, None);
         let mut dispatch = Dispatch { handle, running };
+        let running = &mut dispatch.running;
         let mut count = 0;
-        loop {
-            let (handler, message) = next;
-            dispatch.running.insert(handler)(self.as_worker(), message);
+        while let Some(message) = self.with(
+            #[inline(always)]
+            |state| state.next_message(self, running),
+        ) && let Some(handler) = running
+        {
+            handler(self.as_worker(), message);
+            self.with(|state| state.handlers.restore(running));
+            // One that was replaced is still here.
+            *running = None;
             count += 1;
-            let following = self.with(|state| {
-                state.handlers.restore(&mut dispatch.running);
-                state.next_message(self)
-            });
-            match following {
-                Some(following) => next = following,
-                None => return count,
-            }
         }
+        count
     }
 }

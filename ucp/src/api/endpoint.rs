@@ -8,7 +8,7 @@ use ucs::{Result, Status};
 
 use super::handle::{Handle, Mode, Single};
 use super::operation::{Call, Operation};
-use super::state::NO_COOKIE;
+use super::slots::NO_COOKIE;
 use super::watch::{Topic, Watch};
 use super::{Buffer, BufferMut, Worker};
 use crate::raw::{Close, EndpointId, EndpointInfo, Engine};

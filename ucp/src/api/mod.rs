@@ -17,6 +17,7 @@ mod region;
 mod request;
 mod rma;
 mod sleep;
+mod slots;
 mod state;
 mod tag;
 mod task;

@@ -15,7 +15,7 @@ use super::handle::{Handle, Mode, Single};
 use super::hold::Hold;
 use super::request::{Completion, Pending, Request, Stage, completion};
 use super::rma::{Block, RemoteKey};
-use super::state::{Lists, Owner, Slot, State, failure};
+use super::state::{Lists, State, failure};
 use super::task::Ticket;
 use super::watch::Topic;
 use crate::raw::{ActiveFlags, Atomic, Close, Data, EndpointId, Engine, Held, Posted, PutOptions};
@@ -218,9 +218,9 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
                 let engine = state.engine.as_mut().ok_or(Status::Closed)?;
                 endpoint.map_or(Ok(()), |endpoint| endpoint.check_open(engine))?;
                 let data = Describe::data(buffer, &mut state.lists.pieces)?;
-                let cookie = state.slots.next_key().to_bits();
+                let slot = state.slots.next();
                 // SAFETY: the caller vouches for the buffer, and the lists are set aside below.
-                let posted = unsafe { call.post(engine, data, &mut state.lists, cookie) }?;
+                let posted = unsafe { call.post(engine, data, &mut state.lists, slot as u64) }?;
                 if let Some(held) = held {
                     *held = None;
                 }
@@ -234,13 +234,10 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
                 };
                 let listed = matches!(data, Data::Scattered(..))
                     || matches!(call, Call::PutList(..) | Call::GetList(..));
-                let lists = listed.then(|| state.lend_lists());
-                let (outcome, owner) = (None, Owner::Caller);
-                let slot = state.slots.insert(Slot {
-                    outcome,
-                    owner,
-                    lists,
-                });
+                state.slots.occupy();
+                if listed {
+                    state.slots[slot].lists = Some(state.lend_lists());
+                }
                 if let Some(limit) = limit {
                     state.limit(id, limit);
                 }

@@ -1,16 +1,17 @@
 //! Operations under way, and what they end with.
 
+use std::mem::{self, ManuallyDrop};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
-use std::{fmt, mem, thread};
+use std::{fmt, thread};
 
-use ucs::slab::Key;
 use ucs::{Error, Status};
 
 use super::handle::{Handle, Mode, Single};
 use super::orphan::Orphan;
-use super::state::{Owner, State};
+use super::slots::Owner;
+use super::state::State;
 use super::task::Ticket;
 use crate::raw::{Engine, Outcome, RequestId};
 
@@ -107,7 +108,7 @@ impl<B> From<Failed<B>> for Error {
 /// A request that the engine has taken.
 pub(super) struct Pending<M: Mode> {
     pub handle: Handle<M>,
-    pub slot: Key,
+    pub slot: usize,
     pub id: RequestId,
     pub ticket: Ticket,
 }
@@ -117,87 +118,104 @@ pub(super) enum Stage<M: Mode> {
     Pending(Pending<M>),
 }
 
-impl<M: Mode> Pending<M> {
-    #[inline]
-    fn outcome(&self, state: &mut State<M>) -> Option<Outcome> {
-        state.slots[self.slot].outcome
+impl<M: Mode> State<M> {
+    #[inline(always)]
+    fn ended(&self, slot: usize) -> Option<()> {
+        (!self.slots[slot].pending).then_some(())
     }
+}
 
+impl<M: Mode> Handle<M> {
     /// Panics if a handler does.
-    #[inline]
-    fn block(&self) -> Outcome {
-        let outcome = self.handle.block_on(None, |state| self.outcome(state));
-        outcome.expect("only a deadline ends the wait early")
+    #[inline(never)]
+    fn await_end(&self, slot: usize) {
+        self.block_on(None, |state| state.ended(slot));
     }
 
-    fn cancel(&self, state: &mut State<M>) {
-        if let Some(engine) = &mut state.engine {
-            engine.cancel(self.id);
+    /// Runs none of the user's code before the end, since that could panic again.
+    #[cold]
+    fn force_end(&self, slot: usize, id: RequestId) {
+        // Unlike a cancel, this also ends a receive whose sender has stalled.
+        let expire = |engine: &mut Engine| engine.set_deadline(id, Instant::now());
+        self.with(|state| state.engine.as_mut().map(expire));
+        let pump = |state: &mut State<M>| {
+            state.pump();
+            state.ended(slot)
+        };
+        while self.with(pump).is_none() {
+            thread::yield_now();
         }
+        self.with(|state| state.slots.vacate(slot));
+        self.notify();
     }
 
-    /// Frees the slot of a request that is over.
-    #[inline]
-    fn retire(mut self) {
-        self.ticket.withdraw(&self.handle);
-        let slot = self.slot;
-        self.handle.finish_with(|state| state.slots.remove(slot));
+    #[cold]
+    fn cancel(&self, id: RequestId) {
+        let _ = self.control(|state| state.engine().map(|engine| engine.cancel(id)));
     }
 
     /// Leaves the buffer with the worker until the request is over.
-    fn abandon<B: Send + 'static>(mut self, buffer: B) {
+    fn adopt(&self, slot: usize, buffer: Orphan) {
         // Until the worker has it, a panic must leak the buffer and not free it.
-        let buffer = mem::ManuallyDrop::new(Owner::Nobody(Orphan::new(buffer)));
-        let unneeded = self.handle.with(|state| {
-            let (slot, buffer) = (
-                &mut state.slots[self.slot],
-                mem::ManuallyDrop::into_inner(buffer),
-            );
-            if slot.outcome.is_none() {
-                return mem::replace(&mut slot.owner, buffer);
+        let buffer = ManuallyDrop::new(buffer);
+        let unneeded = self.with(|state| {
+            let owner = Owner::Nobody(ManuallyDrop::into_inner(buffer));
+            if state.slots[slot].pending {
+                return mem::replace(&mut state.slots[slot].owner, owner);
             }
-            state.slots.remove(self.slot);
-            buffer
+            state.slots.vacate(slot);
+            owner
         });
-        self.ticket.withdraw(&self.handle);
         drop(unneeded);
+    }
+}
+
+impl<M: Mode> Pending<M> {
+    #[inline(always)]
+    fn is_over(&self) -> bool {
+        self.handle.with(|state| state.ended(self.slot)).is_some()
+    }
+
+    /// Frees the slot of a request that is over.
+    #[inline(always)]
+    fn retire(self) -> Outcome {
+        let Self {
+            handle,
+            slot,
+            mut ticket,
+            ..
+        } = self;
+        ticket.withdraw(&handle);
+        handle.finish_with(|state| state.slots.vacate(slot))
+    }
+
+    #[inline]
+    fn abandon<B: Send + 'static>(mut self, buffer: B, cancel: bool) {
+        self.handle.adopt(self.slot, Orphan::new(buffer));
+        self.ticket.withdraw(&self.handle);
+        if cancel {
+            self.handle.cancel(self.id);
+        }
     }
 
     /// Blocks until the engine has let go of a borrowed buffer, even if a handler panics.
-    #[inline]
+    #[inline(always)]
     pub fn drain(self) -> Outcome {
-        struct Drain<M: Mode>(Option<Pending<M>>);
+        struct OnPanic<'a, M: Mode>(&'a Handle<M>, usize, RequestId);
 
-        impl<M: Mode> Drop for Drain<M> {
-            #[inline]
+        impl<M: Mode> Drop for OnPanic<'_, M> {
             fn drop(&mut self) {
-                if let Some(pending) = self.0.take() {
-                    pending.cancel_and_drain();
-                }
+                self.0.force_end(self.1, self.2);
             }
         }
 
-        let mut guard = Drain(None);
-        let outcome = guard.0.insert(self).block();
-        guard.0.take().into_iter().for_each(Self::retire);
-        outcome
-    }
-
-    /// Runs none of the user's code meanwhile, since that could panic again.
-    #[cold]
-    fn cancel_and_drain(self) {
-        // Unlike a cancel, this also ends a receive whose sender has stalled.
-        let expire = |engine: &mut Engine| engine.set_deadline(self.id, Instant::now());
-        self.handle.with(|state| state.engine.as_mut().map(expire));
-        let pump = |state: &mut State<M>| {
-            state.pump();
-            self.outcome(state)
-        };
-        while self.handle.with(pump).is_none() {
-            thread::yield_now();
-        }
-        self.handle.notify();
-        self.retire();
+        let Self {
+            handle, slot, id, ..
+        } = self;
+        let guard = OnPanic(&handle, slot, id);
+        handle.await_end(slot);
+        mem::forget(guard);
+        handle.finish_with(|state| state.slots.vacate(slot))
     }
 }
 
@@ -224,39 +242,31 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
         }
     }
 
-    #[inline]
-    fn finish(&mut self, outcome: Outcome) -> Completion<B> {
-        let (stage, buffer) = self.0.take().expect(FINISHED);
-        if let Stage::Pending(pending) = stage {
-            pending.retire();
+    /// Takes the result of a request that is over.
+    #[inline(always)]
+    fn finish(&mut self) -> Completion<B> {
+        match self.0.take().expect(FINISHED) {
+            (Stage::Over(outcome), buffer) => completion(outcome, buffer),
+            (Stage::Pending(pending), buffer) => completion(pending.retire(), buffer),
         }
-        completion(outcome, buffer)
     }
 
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
     pub fn is_done(&self) -> bool {
-        self.pending().is_none_or(|pending| {
-            pending
-                .handle
-                .with(|state| pending.outcome(state).is_some())
-        })
+        self.pending().is_none_or(Pending::is_over)
     }
 
     /// Makes progress until the operation ends.
     ///
     /// # Panics
     /// If the request was already polled to its end as a future.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Completion<B> {
-        let outcome = match &self.0.as_ref().expect(FINISHED).0 {
-            Stage::Over(outcome) => *outcome,
-            Stage::Pending(pending) => match pending.handle.with(|state| pending.outcome(state)) {
-                Some(outcome) => outcome,
-                None => pending.block(),
-            },
-        };
-        self.finish(outcome)
+        if let Some(pending) = self.pending().filter(|pending| !pending.is_over()) {
+            pending.handle.await_end(pending.slot);
+        }
+        self.finish()
     }
 
     /// Ends the operation with [`Status::Canceled`], without waiting for the peer, who gets a
@@ -264,7 +274,7 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// the operation ends as usual.
     pub fn cancel(&self) {
         if let Some(pending) = self.pending() {
-            pending.handle.control(|state| pending.cancel(state));
+            pending.handle.cancel(pending.id);
         }
     }
 
@@ -272,23 +282,18 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     #[inline]
     pub fn detach(mut self) {
         if let Some((Stage::Pending(pending), buffer)) = self.0.take() {
-            pending.abandon(buffer);
+            pending.abandon(buffer, false);
         }
-    }
-
-    #[cold]
-    fn cancel_and_abandon(pending: Pending<M>, buffer: B) {
-        let (handle, id) = (pending.handle.clone(), pending.id);
-        pending.abandon(buffer);
-        let _ = handle.control(|state| state.engine().map(|engine| engine.cancel(id)));
     }
 }
 
 impl<B: Send + 'static, M: Mode> Drop for Request<B, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some((Stage::Pending(pending), buffer)) = self.0.take() {
-            Self::cancel_and_abandon(pending, buffer);
+        if self.pending().is_some()
+            && let Some((Stage::Pending(pending), buffer)) = self.0.take()
+        {
+            pending.abandon(buffer, true);
         }
     }
 }
@@ -302,8 +307,8 @@ impl<B: Send + 'static, M: Mode> Future for Request<B, M> {
     #[inline]
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Completion<B>> {
         let this = self.get_mut();
-        let outcome = match &mut this.0.as_mut().expect(FINISHED).0 {
-            Stage::Over(outcome) => Poll::Ready(*outcome),
+        let ended = match &mut this.0.as_mut().expect(FINISHED).0 {
+            Stage::Over(_) => Poll::Ready(()),
             Stage::Pending(Pending {
                 handle,
                 slot,
@@ -312,7 +317,7 @@ impl<B: Send + 'static, M: Mode> Future for Request<B, M> {
             }) => handle.poll(
                 task.waker(),
                 ticket,
-                |state| state.slots[*slot].outcome,
+                |state| state.ended(*slot),
                 |state, waker| match mem::replace(&mut state.slots[*slot].owner, Owner::Task(waker))
                 {
                     Owner::Task(replaced) => Some(replaced),
@@ -320,7 +325,7 @@ impl<B: Send + 'static, M: Mode> Future for Request<B, M> {
                 },
             ),
         };
-        outcome.map(|outcome| this.finish(outcome))
+        ended.map(|()| this.finish())
     }
 }
 

@@ -29,7 +29,7 @@ impl<M: Mode> State<M> {
             alarm.fired.store(false, SeqCst);
             self.armed = self.engine.as_mut().is_some_and(|engine| engine.arm());
         }
-        self.armed && !self.has_chores()
+        self.armed && !self.due.any()
     }
 }
 
@@ -47,9 +47,7 @@ impl<M: Mode> Handle<M> {
                 state.pump();
                 (check(state), state.due, state.news)
             });
-            if due {
-                self.attend();
-            }
+            self.attend(due);
             if value.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return value;
             }

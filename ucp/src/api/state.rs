@@ -5,30 +5,16 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::task::Waker;
 
 use ucs::Status;
 use ucs::slab::{Key, Slab};
 
 use super::active::Handlers;
 use super::handle::{Handle, Mode};
-use super::orphan::Orphan;
+use super::slots::{NO_COOKIE, Owner, Slots};
 use super::task::Tasks;
 use super::watch::Topic;
 use crate::raw::{Block, ConnectionRequest, Engine, Event, Iov, Outcome};
-
-/// The cookie of a request whose end nobody needs to hear of.
-pub(super) const NO_COOKIE: u64 = 0;
-
-/// Who has a request's buffer.
-pub(super) enum Owner {
-    /// A caller that will look by itself.
-    Caller,
-    /// A task to wake.
-    Task(Waker),
-    /// The request was dropped or detached.
-    Nobody(Orphan),
-}
 
 /// Descriptions that the engine reads for as long as a request lasts.
 #[derive(Default)]
@@ -37,17 +23,26 @@ pub(super) struct Lists {
     pub blocks: Vec<Block>,
 }
 
-/// A request that outlived the call that posted it.
-pub(super) struct Slot {
-    pub outcome: Option<Outcome>,
-    pub owner: Owner,
-    pub lists: Option<Key>,
+/// Which of the user's code waits to be run.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Due {
+    /// For [`Handle::notify`].
+    pub wakers: bool,
+    /// For [`Handle::dispatch`].
+    pub handlers: bool,
+}
+
+impl Due {
+    #[inline]
+    pub fn any(self) -> bool {
+        self.wakers | self.handlers
+    }
 }
 
 pub(super) struct State<M: Mode> {
     /// `None` once the worker has shut down.
     pub engine: Option<Engine>,
-    pub slots: Slab<Slot>,
+    pub slots: Slots,
     /// For the request being posted. If that stays pending, they move to `lent_lists`.
     pub lists: Lists,
     lent_lists: Slab<Lists>,
@@ -57,8 +52,7 @@ pub(super) struct State<M: Mode> {
     pub tasks: Tasks,
     /// Owners of finished requests: tasks to wake and buffers to drop.
     pub finished: VecDeque<Owner>,
-    /// Whether [`Handle::notify`] or [`Handle::dispatch`] may have something to do.
-    pub due: bool,
+    pub due: Due,
     /// Whether the engine is armed and has not run since. Every sleeper relies on that one arming.
     pub armed: bool,
     /// Whether a thread may be asleep on the descriptor in the user's own loop.
@@ -81,7 +75,7 @@ impl<M: Mode> State<M> {
     pub fn new(engine: Engine) -> Self {
         Self {
             engine: Some(engine),
-            slots: Slab::new(),
+            slots: Slots::default(),
             lists: Lists::default(),
             lent_lists: Slab::new(),
             spare_lists: Vec::new(),
@@ -89,7 +83,7 @@ impl<M: Mode> State<M> {
             backlogs: Slab::new(),
             tasks: Tasks::default(),
             finished: VecDeque::new(),
-            due: false,
+            due: Due::default(),
             armed: false,
             armed_by_user: false,
             ring_due: false,
@@ -104,12 +98,6 @@ impl<M: Mode> State<M> {
         self.engine.as_mut().ok_or(Status::Closed)
     }
 
-    /// Whether [`due`](Self::due) has to stay set.
-    #[inline]
-    pub fn has_chores(&self) -> bool {
-        self.ring_due || !self.finished.is_empty() || self.handlers.can_run()
-    }
-
     /// Sets the current lists aside for a pending request.
     pub fn lend_lists(&mut self) -> Key {
         let spare = self.spare_lists.pop().unwrap_or_default();
@@ -117,7 +105,7 @@ impl<M: Mode> State<M> {
     }
 
     /// Runs the engine once.
-    #[inline]
+    #[inline(always)]
     pub fn pump(&mut self) -> usize {
         self.disturb();
         let count = self.engine.as_mut().map_or(0, Engine::progress);
@@ -131,41 +119,52 @@ impl<M: Mode> State<M> {
     pub fn collect(&mut self) {
         self.news += 1;
         self.wake_watchers(Topic::Data);
-        while let Some(event) = self.engine.as_mut().and_then(Engine::next_event) {
+        while let Some(engine) = &mut self.engine
+            && let Some(event) = engine.next_event()
+        {
             match event {
-                Event::Completed(cookie, outcome) => {
-                    if let Some(key) = Key::from_bits(cookie) {
-                        self.complete(key, outcome);
-                    }
+                Event::Completed(NO_COOKIE, _) => {}
+                Event::Completed(slot, Outcome { result, len, word }) => {
+                    self.complete(slot as usize, result, len, word)
                 }
                 Event::Active(message) => self.queue_message(message),
                 Event::Failed { .. } => self.wake_watchers(Topic::Connections),
-                Event::Connection(cookie, request) => {
-                    let backlog = Key::from_bits(cookie).and_then(|key| self.backlogs.get_mut(key));
-                    if let Some(backlog) = backlog {
-                        backlog.push_back(*request);
-                    }
-                    self.wake_watchers(Topic::Connections);
-                }
+                Event::Connection(cookie, request) => self.queue_client(cookie, *request),
             }
         }
     }
 
-    #[inline]
-    fn complete(&mut self, key: Key, outcome: Outcome) {
-        let slot = &mut self.slots[key];
-        slot.outcome = Some(outcome);
+    #[cold]
+    fn queue_client(&mut self, cookie: u64, request: ConnectionRequest) {
+        if let Some(backlog) = Key::from_bits(cookie).and_then(|key| self.backlogs.get_mut(key)) {
+            backlog.push_back(request);
+        }
+        self.wake_watchers(Topic::Connections);
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, index: usize, result: Result<(), Status>, len: usize, word: u64) {
+        let slot = &mut self.slots[index];
+        slot.end(result, len, word);
+        if slot.lists.is_some() || !matches!(slot.owner, Owner::Caller) {
+            self.clear_slot(index);
+        }
+    }
+
+    #[inline(never)]
+    fn clear_slot(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
         if let Some(lists) = slot.lists.take() {
             self.spare_lists.extend(self.lent_lists.remove(lists));
         }
-        if !matches!(slot.owner, Owner::Caller) {
-            let owner = mem::replace(&mut slot.owner, Owner::Caller);
-            if matches!(owner, Owner::Nobody(_)) {
-                self.slots.remove(key);
-            }
-            self.finished.push_back(owner);
-            self.due = true;
+        match slot.owner {
+            Owner::Caller => return,
+            Owner::Task(_) => {}
+            Owner::Nobody(_) => _ = self.slots.vacate(index),
         }
+        self.finished
+            .push_back(mem::replace(&mut self.slots[index].owner, Owner::Caller));
+        self.due.wakers = true;
     }
 
     /// Makes every sleeper look again, since the arming that they rely on no longer holds.
@@ -178,7 +177,7 @@ impl<M: Mode> State<M> {
 
     #[cold]
     fn disarm(&mut self) {
-        (self.armed, self.ring_due, self.due) = (false, true, true);
+        (self.armed, self.ring_due, self.due.wakers) = (false, true, true);
         if mem::take(&mut self.armed_by_user)
             && let Some(engine) = &self.engine
         {
@@ -190,15 +189,16 @@ impl<M: Mode> State<M> {
     pub fn shut_down(&mut self) {
         self.disturb();
         self.remains = self.engine.take().map(Engine::into_held);
-        let pending = self.slots.iter().filter(|(_, slot)| slot.outcome.is_none());
-        for key in pending.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.complete(key, failure(Status::Canceled));
+        for index in 0..self.slots.len() {
+            if self.slots[index].pending {
+                self.complete(index, Err(Status::Canceled), 0, 0);
+            }
         }
         self.backlogs
             .iter_mut()
             .for_each(|(_, backlog)| backlog.clear());
         self.wake_all_tasks();
-        (self.ring_due, self.due) = (true, true);
+        (self.ring_due, self.due.wakers) = (true, true);
     }
 }
 
@@ -206,27 +206,36 @@ impl<M: Mode> Handle<M> {
     #[inline]
     pub fn progress(&self) -> usize {
         let (count, due) = self.with(|state| (state.pump(), state.due));
-        if due { count + self.attend() } else { count }
+        count + self.attend(due)
     }
 
     /// Runs the user's code that is due, and returns the number of handlers among it.
-    pub fn attend(&self) -> usize {
-        self.notify();
-        self.dispatch()
+    #[inline(always)]
+    pub fn attend(&self, due: Due) -> usize {
+        if due.wakers {
+            self.notify();
+        }
+        if due.handlers { self.dispatch() } else { 0 }
     }
 
     /// Wakes sleepers and tasks, and drops orphaned buffers. Runs no handler.
     pub fn notify(&self) {
         loop {
-            let (ring, owner) =
-                self.with(|state| (mem::take(&mut state.ring_due), state.finished.pop_front()));
+            let (ring, owner, more) = self.with(|state| {
+                let owner = state.finished.pop_front();
+                state.due.wakers = !state.finished.is_empty();
+                (mem::take(&mut state.ring_due), owner, state.due.wakers)
+            });
             if ring {
                 self.alarm().ring();
             }
             match owner {
                 Some(Owner::Task(waker)) => waker.wake(),
                 Some(Owner::Nobody(buffer)) => drop(buffer),
-                Some(Owner::Caller) | None => return,
+                Some(Owner::Caller) | None => {}
+            }
+            if !more {
+                return;
             }
         }
     }

@@ -15,7 +15,8 @@ use ucs::slab::{Key, Slab};
 use super::Worker;
 use super::alarm::Watcher;
 use super::handle::{Handle, Mode};
-use super::state::{Owner, State};
+use super::slots::Owner;
+use super::state::State;
 use super::watch::Topic;
 
 /// After an event, tasks keep polling this long, which covers a reply from a nearby peer.
@@ -33,26 +34,32 @@ pub(super) struct Tasks {
 }
 
 impl<M: Mode> State<M> {
-    #[inline]
+    #[inline(always)]
     pub fn wake_watchers(&mut self, topic: Topic) {
-        let watching = &mut self.tasks.watching[topic as usize];
-        if !watching.is_empty() {
-            let wakers = watching.iter_mut().filter_map(|(_, waker)| waker.take());
-            self.finished.extend(wakers.map(Owner::Task));
-            self.due = true;
+        if !self.tasks.watching[topic as usize].is_empty() {
+            self.queue_watchers(topic);
         }
+    }
+
+    #[cold]
+    fn queue_watchers(&mut self, topic: Topic) {
+        let watching = self.tasks.watching[topic as usize].iter_mut();
+        let wakers = watching.filter_map(|(_, waker)| waker.take());
+        self.finished.extend(wakers.map(Owner::Task));
+        self.due.wakers = true;
     }
 
     pub fn wake_all_tasks(&mut self) {
         self.wake_watchers(Topic::Data);
         self.wake_watchers(Topic::Connections);
-        for (_, slot) in self.slots.iter_mut() {
+        for index in 0..self.slots.len() {
+            let slot = &mut self.slots[index];
             if matches!(slot.owner, Owner::Task(_)) {
                 let task = mem::replace(&mut slot.owner, Owner::Caller);
                 self.finished.push_back(task);
             }
         }
-        self.due = true;
+        self.due.wakers = true;
     }
 
     fn had_news_lately(&mut self) -> bool {
@@ -112,7 +119,7 @@ impl<M: Mode> Handle<M> {
 
     /// While the arming holds there is no work, and progress would wake every other sleeper.
     fn progress_unless_armed(&self) {
-        let quiet = self.with(|state| state.armed && !state.due);
+        let quiet = self.with(|state| state.armed && !state.due.any());
         if !quiet || self.alarm().fired.load(SeqCst) {
             self.progress();
         }
