@@ -29,6 +29,11 @@ pub enum Delivery {
 /// An active message that arrived. Keep it as long as you like; dropping it discards it.
 pub struct ActiveMessage<M: Mode = Single> {
     hold: Hold<M>,
+    parts: Parts,
+}
+
+#[derive(Clone, Copy)]
+struct Parts {
     from: EndpointId,
     header: Iov,
     payload: Iov,
@@ -49,25 +54,25 @@ impl<M: Mode> ActiveMessage<M> {
     /// The sender's header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        self.bytes(self.header)
+        self.bytes(self.parts.header)
     }
 
     /// The payload, unless it is still with the sender.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        (!self.rendezvous).then(|| self.bytes(self.payload))
+        (!self.parts.rendezvous).then(|| self.bytes(self.parts.payload))
     }
 
     /// The payload's length, wherever it is.
     #[inline]
     pub fn payload_len(&self) -> usize {
-        self.payload.len
+        self.parts.payload.len
     }
 
     /// The endpoint that leads back to the sender. Dropping it closes nothing.
     #[inline]
     pub fn sender(&self) -> Endpoint<M> {
-        Endpoint::visiting(&self.hold.handle, self.from)
+        Endpoint::visiting(&self.hold.handle, self.parts.from)
     }
 
     /// Moves the payload, wherever it is, into `buffer`.
@@ -80,9 +85,9 @@ impl<M: Mode> ActiveMessage<M> {
 impl<M: Mode> fmt::Debug for ActiveMessage<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ActiveMessage")
-            .field("header_len", &self.header.len)
-            .field("payload_len", &self.payload.len)
-            .field("rendezvous", &self.rendezvous)
+            .field("header_len", &self.parts.header.len)
+            .field("payload_len", &self.parts.payload.len)
+            .field("rendezvous", &self.parts.rendezvous)
             .finish()
     }
 }
@@ -170,7 +175,7 @@ type Handler<M> = Box<dyn FnMut(&Worker<M>, ActiveMessage<M>)>;
 
 pub(super) struct Handlers<M: Mode> {
     by_id: Vec<Option<Handler<M>>>,
-    queue: VecDeque<raw::ActiveMessage>,
+    queue: VecDeque<(u16, Held, Parts)>,
     /// Whether some call is working through the queue.
     dispatching: bool,
     /// The id whose handler is out of the table, running, and is to go back.
@@ -217,10 +222,16 @@ impl<M: Mode> State<M> {
     #[inline(always)]
     pub fn queue_message(&mut self, message: raw::ActiveMessage) {
         // The engine holds every message whose id has a handler.
-        if message.held.is_none() {
+        let Some(held) = message.held else {
             return self.discard(message.id, None);
-        }
-        self.handlers.queue.push_back(message);
+        };
+        let parts = Parts {
+            from: message.from,
+            header: message.header,
+            payload: message.payload,
+            rendezvous: message.rendezvous,
+        };
+        self.handlers.queue.push_back((message.id, held, parts));
         self.due.handlers = !self.handlers.dispatching;
     }
 
@@ -241,21 +252,15 @@ impl<M: Mode> State<M> {
         handle: &Handle<M>,
         running: &mut Option<Handler<M>>,
     ) -> Option<ActiveMessage<M>> {
-        while let Some(message) = self.handlers.queue.pop_front() {
-            let handler = self.handlers.by_id.get_mut(usize::from(message.id));
-            let (Some(handler @ Some(_)), Some(held)) = (handler, message.held) else {
-                self.discard(message.id, message.held);
+        while let Some((id, held, parts)) = self.handlers.queue.pop_front() {
+            let Some(handler @ Some(_)) = self.handlers.by_id.get_mut(usize::from(id)) else {
+                self.discard(id, Some(held));
                 continue;
             };
             mem::swap(handler, running);
-            self.handlers.lent = Some(message.id);
-            return Some(ActiveMessage {
-                hold: Hold::new(handle, held),
-                from: message.from,
-                header: message.header,
-                payload: message.payload,
-                rendezvous: message.rendezvous,
-            });
+            self.handlers.lent = Some(id);
+            let hold = Hold::new(handle, held);
+            return Some(ActiveMessage { hold, parts });
         }
         None
     }

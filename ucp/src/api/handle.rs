@@ -53,10 +53,12 @@ impl fmt::Debug for Turn<'_> {
     }
 }
 
+/// The lock lies between the two counts, or they would be updated as one vector, which is slower.
+#[repr(C)]
 struct Core<M: Mode> {
+    handles: Cell<usize>,
     /// In [`Multi`] mode, guards the two cells.
     lock: ReentrantMutex<()>,
-    handles: Cell<usize>,
     state: RefCell<State<M>>,
     alarm: Arc<Alarm>,
     context: Context,
