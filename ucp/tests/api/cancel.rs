@@ -20,10 +20,11 @@ between_workers!(requests_time_out_while_the_peer_does_nothing);
 const BRIEF: Duration = Duration::from_millis(5);
 const SCRIBBLE: u8 = 0xee;
 
-const PROTOCOLS: [Settings; 4] = [
+const PROTOCOLS: [Settings; 5] = [
     &[],
     &[("RNDV_THRESH", "inf")],
     &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "am")],
+    &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "get_zcopy")],
     &[("RNDV_THRESH", "0"), ("RNDV_SCHEME", "put_zcopy")],
 ];
 

@@ -21,7 +21,11 @@ between_workers!(
     a_closed_pair_connects_again,
 );
 on_routes!([tcp4 = Tcp4, tcp6 = Tcp6] tcp_stays_on_the_one_connection, strangers_do_not_stop_a_listener);
-once!(a_worker_dials_itself, bad_socket_addresses_are_explained);
+once!(
+    a_local_pair_moves_to_shared_memory,
+    a_worker_dials_itself,
+    bad_socket_addresses_are_explained
+);
 
 fn next_client(listener: &Listener, workers: [&Worker; 2]) -> Incoming {
     let mut client = None;
@@ -33,11 +37,14 @@ fn next_client(listener: &Listener, workers: [&Worker; 2]) -> Incoming {
     client.unwrap().unwrap()
 }
 
-/// `a` is the client.
-#[expect(clippy::arc_with_non_send_sync)]
 fn dialed(route: Route) -> (Pair, Listener) {
-    let (a, b) = (Arc::new(route.worker()), Arc::new(route.worker()));
-    let listener = b.listen(route.socket()).unwrap();
+    dial(route.worker(), route.worker(), route.socket())
+}
+
+/// `a` is the client.
+fn dial(a: Worker, b: Worker, socket: &str) -> (Pair, Listener) {
+    let (a, b) = (Arc::<Worker>::from(a), Arc::<Worker>::from(b));
+    let listener = b.listen(socket).unwrap();
     let ab = a.dial(listener.local_addr()).unwrap();
     let ba = b.accept(next_client(&listener, [&a, &b])).unwrap();
     let pair = Pair { ab, ba, b, a };
@@ -294,6 +301,19 @@ fn strangers_do_not_stop_a_listener(route: Route) {
             .all(|stream| stream.local_addr().unwrap() != client.peer_addr())
     );
     pair.exchange(100);
+}
+
+fn a_local_pair_moves_to_shared_memory() {
+    alone(|| {
+        let [a, b] = [0; 2].map(|_| Worker::new(&context(&[])).unwrap());
+        let (pair, _listener) = dial(a, b, "127.0.0.1:0");
+        use_every_protocol(&pair);
+        assert_eq!(
+            [pair.ab.transports()[0], pair.ba.transports()[0]],
+            ["shm"; 2]
+        );
+        pair.until(|| connections().is_empty());
+    });
 }
 
 fn a_worker_dials_itself() {

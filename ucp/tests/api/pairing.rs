@@ -103,6 +103,8 @@ fn stream_bytes_for_a_closed_end_are_dropped(route: Route) {
             .unwrap();
     }
     assert_eq!(status(pair.finish(pair.ba.close().start())), Ok(()));
+    // Or dropping `b` would wait for `a` to read.
+    pair.settle();
 }
 
 fn a_claimed_and_dropped_synchronous_message_completes(route: Route) {

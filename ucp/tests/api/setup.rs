@@ -22,6 +22,7 @@ fn an_endpoint_names_and_explains_its_route(route: Route) {
         Route::Tcp4 | Route::Tcp6 => "tcp",
     };
     assert_eq!(transports[0], expected);
+    assert_eq!(text.contains("shared copy"), route == Route::Cma, "{text}");
     assert_eq!(transports.contains(&"cma"), route == Route::Cma);
     assert!(transports.iter().all(|name| text.contains(name)), "{text}");
     assert!(

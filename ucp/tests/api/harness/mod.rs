@@ -127,7 +127,17 @@ impl Route {
     /// A context for this route. `settings` win over the route's own.
     pub fn context(self, settings: Settings) -> Context {
         let family = if self == Self::Tcp6 { "inet6" } else { "inet" };
-        let own = [("TLS", self.transports()), ("TCP_AF_PRIO", family)];
+        // On some processors the ring is so fast that cross-memory attach would never be chosen.
+        let scheme = if self == Self::Cma {
+            "put_zcopy"
+        } else {
+            "auto"
+        };
+        let own = [
+            ("TLS", self.transports()),
+            ("TCP_AF_PRIO", family),
+            ("RNDV_SCHEME", scheme),
+        ];
         context(&[&own, settings].concat())
     }
 
