@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from harness import peer
 
 # There may be fewer cores than ranks, so idle ranks have to give theirs up.

@@ -5,13 +5,14 @@ import shutil
 import subprocess
 
 import pytest
+
 from harness import FERRUX_RUN, ISOLATED, PROGRAMS, peer, run
 from launchers import mpich_python, open_mpi_4, open_mpi_5_python
 
 
 def ferrux_run(*arguments, program=FERRUX_RUN, **env):
-    command = [program, *arguments]
-    return subprocess.run(command, env=os.environ | env, capture_output=True, timeout=60)
+    command, env = [program, *arguments], os.environ | env
+    return subprocess.run(command, env=env, capture_output=True, timeout=60, check=False)
 
 
 def variables(**env):

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+
 from harness import ANNOUNCEMENT, PROGRAMS, TRANSPORTS, Job, peer, run
 from launchers import PYTHON, open_mpi_4
 

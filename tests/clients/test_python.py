@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+
 from harness import ISOLATED, PROGRAMS, TRANSPORTS, loopback_bytes, run
 
 NIXL = [sys.executable, PROGRAMS / "nixl_transfer.py", "--repeats", 2]

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+
 from harness import TRANSPORTS, Job, free_port, peer, run
 
 ATOMIC = re.compile("add|swap")
@@ -12,7 +13,7 @@ ATOMIC = re.compile("add|swap")
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_every_ucp_test_of_perftest(transport, tmp_path):
     perftest = peer("ucx/bin/ucx_perftest")
-    usage = subprocess.run([perftest, "-h"], capture_output=True, text=True).stdout
+    usage = subprocess.run([perftest, "-h"], capture_output=True, text=True, check=False).stdout
     tests = re.findall(r"(\w+) - UCP ", usage)
     assert len(tests) == 15
     cases = [
