@@ -10,8 +10,6 @@ from harness import peer
 OPEN_MPI_OPTIONS = [
     *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "mpi_yield_when_idle", "1"),
-    # Windows go through the library too, where ferrux-run lets local ones use `sm`.
-    *("--mca", "osc", "ucx"),
 ]
 MPICH_OPTIONS = [
     *("-genv", "MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1"),
@@ -25,8 +23,10 @@ def open_mpi_4(ranks, *options):
     return ["mpirun.openmpi", *OPEN_MPI_OPTIONS, *options, "-n", ranks]
 
 
-def open_mpi_5_python(ranks, *options):
+def open_mpi_5_python(ranks, *options, windows="ucx"):
+    """By default all windows go through the library, where ferrux-run lets some use `sm`."""
     launcher = peer("ompi/bin/mpirun")
+    options += ("--mca", "osc", windows) if windows else ()
     return [launcher, *OPEN_MPI_OPTIONS, *options, "-n", ranks, peer("ompi/bin/python")]
 
 

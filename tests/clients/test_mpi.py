@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import ANNOUNCEMENT, PROGRAMS, TRANSPORTS, Job, peer, run
-from launchers import PYTHON, open_mpi_4
+from launchers import PYTHON, open_mpi_4, open_mpi_5_python
 
 # How many of mpi4py's tests pass on UCX 1.22, and what is left out because it hangs there.
 PASSED_ON_UCX = {"ompi": 1954, "mpich": 2044}
@@ -39,6 +39,12 @@ def test_all_of_mpi4py(mpi, tmp_path):
 def test_part_of_mpi4py(mpi, tmp_path):
     modules = r"test_(p2p_obj|p2p_obj_matched|cco_obj|request|threads|util_pkl5|win)\.py"
     assert mpi4py(mpi, tmp_path, "-i", modules, timeout=300) >= 200
+
+
+def test_ferrux_runs_windows_avoid_open_mpis_hang():
+    launcher = open_mpi_5_python(2, windows=None)
+    output = run(*launcher, "-B", peer("mpi4py/test/main.py"), "-i", "test_util_sync", processes=2)
+    assert output.count("Ran 78 tests") == 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
