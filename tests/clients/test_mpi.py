@@ -41,7 +41,8 @@ def test_part_of_mpi4py(mpi, tmp_path):
     assert mpi4py(mpi, tmp_path, "-i", modules, timeout=300) >= 200
 
 
-def test_ferrux_runs_windows_avoid_open_mpis_hang():
+def test_mutexes_on_open_mpi_5():
+    """These hang with `osc ucx` alone, so they check the choice that ferrux-run makes."""
     launcher = open_mpi_5_python(2, windows=None)
     output = run(*launcher, "-B", peer("mpi4py/test/main.py"), "-i", "test_util_sync", processes=2)
     assert output.count("Ran 78 tests") == 2

@@ -9,6 +9,7 @@ with its driver. The agents are separate processes. Every byte is checked.
 import argparse
 import ctypes
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -70,7 +71,7 @@ def wait(done, what):
     deadline = time.monotonic() + PATIENCE
     while not done():
         assert time.monotonic() < deadline, f"no {what} after {PATIENCE} s"
-        time.sleep(0)
+        os.sched_yield()
 
 
 class Side:
