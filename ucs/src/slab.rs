@@ -99,13 +99,20 @@ impl<T> Slab<T> {
     /// If the slab already holds 2³² − 1 values.
     #[inline]
     pub fn insert(&mut self, value: T) -> Key {
+        self.insert_with(|| value)
+    }
+
+    /// Like [`insert`](Self::insert), but the value is built in its slot. Moving a large value
+    /// that was just written stalls the processor.
+    #[inline(always)]
+    pub fn insert_with(&mut self, value: impl FnOnce() -> T) -> Key {
         if self.first_free == NO_SLOT {
             self.add_slot();
         }
         let index = self.first_free as usize;
         let slot = &mut self.slots[index];
         // The slot is vacant: forgetting its `None` keeps `T`'s drop code off this path.
-        mem::forget(slot.value.replace(value));
+        mem::forget(slot.value.replace(value()));
         self.first_free = slot.next_free;
         self.len += 1;
         slot.key(index)
@@ -141,6 +148,28 @@ impl<T> Slab<T> {
     /// Takes the value out, which makes every copy of `key` stale.
     #[inline]
     pub fn remove(&mut self, key: Key) -> Option<T> {
+        self.vacate(key)?.take()
+    }
+
+    /// Like [`remove`](Self::remove), but the value is dropped in its slot.
+    #[inline(always)]
+    pub fn discard(&mut self, key: Key) {
+        if let Some(value) = self.vacate(key) {
+            *value = None;
+        }
+    }
+
+    /// Like [`discard`](Self::discard), for a value that is known to own nothing.
+    #[inline(always)]
+    pub fn forget(&mut self, key: Key) {
+        if let Some(value) = self.vacate(key) {
+            mem::forget(value.take());
+        }
+    }
+
+    /// Frees a slot, whose value the caller must clear.
+    #[inline(always)]
+    fn vacate(&mut self, key: Key) -> Option<&mut Option<T>> {
         let slot = self.slots.get_mut(key.index as usize)?;
         if slot.generation != key.generation || slot.value.is_none() {
             return None;
@@ -149,7 +178,7 @@ impl<T> Slab<T> {
         slot.next_free = self.first_free;
         self.first_free = key.index;
         self.len -= 1;
-        slot.value.take()
+        Some(&mut slot.value)
     }
 
     /// Whether `key` names a value.

@@ -43,6 +43,7 @@ impl Engine {
 }
 
 impl Core {
+    #[inline(always)]
     fn raise(
         &mut self,
         from: Key,
@@ -50,7 +51,7 @@ impl Core {
         (payload, header): (Iov, Iov),
         held: Option<(Key, bool)>,
     ) {
-        self.events.push_back(Event::Active(ActiveMessage {
+        self.events.push(Event::Active(ActiveMessage {
             id: word as u16,
             from: EndpointId(from),
             flags: ActiveFlags::from_bits_truncate((word >> 16) as u8),
@@ -69,6 +70,7 @@ impl Core {
         self.raise(from, word, parts, Some((key, offered)));
     }
 
+    #[inline(always)]
     pub fn active_arrived(
         &mut self,
         path: Key,
@@ -81,11 +83,22 @@ impl Core {
             .attr
             .caps
             .contains(Caps::LENDS);
-        if lends && !self.hold_ids.contains(&(word as u16)) {
-            self.lent = true;
-            self.raise(from, word, (range(payload), range(header)), None);
-            return Ok(Flow::Borrow);
+        if !lends || !self.hold_ids.is_empty() && self.hold_ids.contains(&(word as u16)) {
+            return self.copy_active(from, word, header, payload);
         }
+        self.lent = true;
+        self.raise(from, word, (range(payload), range(header)), None);
+        Ok(Flow::Borrow)
+    }
+
+    #[inline(never)]
+    fn copy_active(
+        &mut self,
+        from: Key,
+        word: u64,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Result<Flow, Status> {
         let key = self.hold_active(from, word, header, payload.len())?;
         self.held[key].fill(payload);
         self.raise_held(key);

@@ -11,7 +11,7 @@ use uct::{Block, MemoryType};
 
 use super::{Context, Data, Iov, Packer};
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 enum Shape {
     Contiguous(usize),
     Scattered(NonNull<[Iov]>),
@@ -51,7 +51,7 @@ impl Cursor {
     /// # Safety
     /// The memory, and any list or packer, must be valid and otherwise unused whenever the cursor
     /// is used. It must be writable unless the cursor is only read.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(context: &Context, data: Data) -> Self {
         match data {
             Data::Contiguous(Iov { len: 0, .. }, _) => Self::EMPTY,
@@ -59,13 +59,24 @@ impl Cursor {
                 let memory = memory.unwrap_or_else(|| context.classify(range.address));
                 Self::with(Shape::Contiguous(range.address), memory, range.len)
             }
-            Data::Scattered(list, memory) => Self::listed(context, Shape::Scattered(list), memory),
+            Data::Scattered(list, memory) => {
+                let Self { memory, len, .. } =
+                    Self::listed(context, Shape::Scattered(list), memory);
+                Self::with(Shape::Scattered(list), memory, len)
+            }
             Data::Packed(mut packer) => {
                 // SAFETY: the caller's promise.
                 let len = unsafe { packer.as_mut() }.packed_len();
                 Self::with(Shape::Packed(packer), MemoryType::Host, len)
             }
         }
+    }
+
+    /// An unused cursor, rebuilt for a call that is not inlined. As the original then never needs an
+    /// address, the inlined paths keep it in registers.
+    #[inline(always)]
+    pub fn moved(self) -> Self {
+        Self::with(self.shape, self.memory, self.len)
     }
 
     /// A cursor over the local sides of blocks.
@@ -203,7 +214,7 @@ impl Cursor {
     }
 
     /// Copies `bytes` into the buffer and advances.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, context: &Context, bytes: &[u8]) -> Result<(), Status> {
         if bytes.len() > self.left() {
             return Err(Status::Truncated);
@@ -213,7 +224,7 @@ impl Cursor {
         };
         // SAFETY: the target is within a buffer that is writable by the promise of `new`.
         unsafe {
-            ptr::copy(
+            copy(
                 bytes.as_ptr(),
                 (address + self.offset) as *mut u8,
                 bytes.len(),
@@ -284,6 +295,25 @@ impl Cursor {
             }
         }
         Ok(filled)
+    }
+}
+
+/// `ptr::copy`, without a call for the sizes whose rate matters most.
+///
+/// # Safety
+/// As for that function.
+#[inline(always)]
+unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: both words lie within `len` bytes, and are read before either is written.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let words = [0, len - 8].map(|at| (at, source.add(at).cast::<u64>().read_unaligned()));
+            for (at, word) in words {
+                target.add(at).cast::<u64>().write_unaligned(word);
+            }
+        } else {
+            ptr::copy(source, target, len);
+        }
     }
 }
 

@@ -260,7 +260,7 @@ impl Core {
             self.end_requests(key, cause);
             self.lose_messages(key, cause);
             if cookie != 0 {
-                self.events.push_back(Event::Failed {
+                self.events.push(Event::Failed {
                     endpoint: EndpointId(key),
                     cookie,
                     cause,

@@ -14,6 +14,7 @@ use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
 
 use super::cursor::Stage;
 use super::endpoint::{Endpoint, Path};
+use super::events::Events;
 use super::held::Message;
 use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
@@ -88,7 +89,7 @@ pub(super) struct Core {
     pub unexpected: Unexpected,
     pub pool: BufferPool,
     pub stages: Vec<Stage>,
-    pub events: VecDeque<Event>,
+    pub events: Events,
     pub chores: VecDeque<Chore>,
     /// Endpoints with something to send or to conclude.
     pub busy: VecDeque<Key>,
@@ -147,7 +148,7 @@ impl Engine {
             unexpected: Unexpected::new(),
             pool: BufferPool::new(&context.pool),
             stages: Vec::new(),
-            events: VecDeque::new(),
+            events: Events::default(),
             chores: VecDeque::new(),
             busy: VecDeque::new(),
             throttling: Vec::new(),
@@ -310,9 +311,9 @@ impl Engine {
     }
 
     /// The oldest event.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.core.events.pop_front()
+        self.core.events.pop()
     }
 
     /// Prepares to sleep until [`fd`](Self::fd) is readable. Returns false if the caller must

@@ -22,16 +22,22 @@ use super::{ActiveFlags, Context, Data, EndpointId, Engine, Held, Posted, PutOpt
 
 impl Engine {
     /// Sends a tagged message.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn tag_send(&mut self, to: EndpointId, tag: u64, data: Data, cookie: u64) -> Posted {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
-        cursor
-            .whole()
-            .and_then(|bytes| self.send_short(to.0, id::TAG, tag, [&[], bytes], cookie))
-            .unwrap_or_else(|| {
-                self.post_send(to.0, Outbound::new(tag, None, false), &[], cursor, cookie)
-            })
+        if let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.send_short(to.0, id::TAG, tag, [&[], bytes])
+        {
+            return self.short_sent(to.0, sent, cookie);
+        }
+        self.post_send(
+            to.0,
+            Outbound::new(tag, None, false),
+            &[],
+            cursor.moved(),
+            cookie,
+        )
     }
 
     /// Sends a tagged message, and completes only once it has been matched.
@@ -44,11 +50,11 @@ impl Engine {
     ) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
-        self.post_send(to.0, Outbound::new(tag, None, true), &[], cursor, cookie)
+        self.post_sync_send(to.0, tag, cursor, cookie)
     }
 
     /// Receives the oldest message whose tag equals `tag` in the bits of `mask`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn tag_recv(&mut self, tag: u64, mask: u64, data: Data, cookie: u64) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
@@ -66,7 +72,7 @@ impl Engine {
     }
 
     /// Sends an active message. The header is copied if need be.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn active_send(
         &mut self,
         to: EndpointId,
@@ -82,19 +88,14 @@ impl Engine {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
         let word = active::word(id, flags, header.len());
-        cursor
-            .whole()
-            .filter(|_| !flags.contains(ActiveFlags::RENDEZVOUS))
-            .and_then(|bytes| self.send_short(to.0, id::ACTIVE, word, [header, bytes], cookie))
-            .unwrap_or_else(|| {
-                self.post_send(
-                    to.0,
-                    Outbound::new(word, Some(flags), false),
-                    header,
-                    cursor,
-                    cookie,
-                )
-            })
+        if !flags.contains(ActiveFlags::RENDEZVOUS)
+            && let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.send_short(to.0, id::ACTIVE, word, [header, bytes])
+        {
+            return self.short_sent(to.0, sent, cookie);
+        }
+        let send = Outbound::new(word, Some(flags), false);
+        self.post_send(to.0, send, header, cursor.moved(), cookie)
     }
 
     /// Moves a held active message's payload into `data`, and releases the message.

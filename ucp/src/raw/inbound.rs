@@ -143,12 +143,12 @@ impl Core {
         Flow::Continue
     }
 
-    fn dispatch(&mut self, path: Key, from: Key, message: Message<'_>) -> Result<Flow, Status> {
+    #[inline(never)]
+    fn dispatch(&mut self, from: Key, message: Message<'_>) -> Result<Flow, Status> {
         let Message { id, word, bytes } = message;
         match id {
             id::TAG_LONG => return self.long_tag_arrived(from, word, bytes),
             id::TAG_OFFER => return self.tag_offered(from, word, bytes),
-            id::ACTIVE => return self.active_arrived(path, from, word, bytes),
             id::ACTIVE_LONG => return self.long_active_arrived(from, word, bytes),
             id::STREAM => return self.receive(from, Target::Stream, word, bytes),
             id::DATA => return self.data_arrived(from, word, bytes),
@@ -272,7 +272,11 @@ impl Sink for Core {
             Some((_, Some(from))) if message.id == id::TAG => {
                 (from, self.tag_arrived(from, message.word, message.bytes))
             }
-            Some((path, Some(from))) => (from, self.dispatch(path, from, message)),
+            Some((path, Some(from))) if message.id == id::ACTIVE => (
+                from,
+                self.active_arrived(path, from, message.word, message.bytes),
+            ),
+            Some((_, Some(from))) => (from, self.dispatch(from, message)),
             Some((path, None)) => return self.introduced(path, message),
             None => return Flow::Pause,
         };

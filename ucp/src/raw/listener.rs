@@ -97,7 +97,7 @@ impl Engine {
             .for_each(|iface| self.net[iface].unlisten(key));
         self.core
             .events
-            .retain(|event| !matches!(event, Event::Connection(owner, _) if *owner == cookie));
+            .retain_rare(|event| !matches!(event, Event::Connection(owner, _) if *owner == cookie));
         let callers = self
             .core
             .paths
@@ -163,7 +163,7 @@ impl Engine {
             Ok(_) => self
                 .core
                 .events
-                .push_back(Event::Connection(cookie, Box::new(request))),
+                .push(Event::Connection(cookie, Box::new(request))),
             Err(why) => {
                 ucs::warn!("turning away the client at {}: {why}", sockets.1);
                 self.turn_away(request.link, id::REJECT, wire::encode(Err(why.status())));

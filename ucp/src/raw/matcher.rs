@@ -137,7 +137,7 @@ impl Receives {
         self.queue.is_empty() && self.masks.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, key: Key, order: u64) {
         self.queue.push_back((pattern, key, order));
     }
@@ -150,7 +150,7 @@ impl Receives {
     }
 
     /// Removes the oldest receive that accepts `tag`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<Key> {
         if self.masks.is_empty() && self.queue.front()?.0.accepts(tag) {
             return self.queue.pop_front().map(|entry| entry.1);
@@ -158,6 +158,7 @@ impl Receives {
         self.search(tag)
     }
 
+    #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<Key> {
         let patterns = self.masks.iter().map(|&(mask, _)| Pattern::new(tag, mask));
         let firsts = patterns.filter_map(|it| Some((it, self.chains.chain(it).next()?)));

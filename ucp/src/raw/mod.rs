@@ -13,6 +13,7 @@ mod direct;
 mod endpoint;
 mod engine;
 mod entry;
+mod events;
 mod flush;
 mod held;
 mod inbound;

@@ -463,7 +463,7 @@ impl Core {
     }
 
     /// The transport has taken all of one of a request's messages.
-    fn message_sent(&mut self, endpoint: Key, key: Key, id: u8, sent: Sent) {
+    pub fn message_sent(&mut self, endpoint: Key, key: Key, id: u8, sent: Sent) {
         // The peer waits for these, and the caller has no reason to progress again.
         self.unpushed |= sent == Sent::Queued && id == wire::id::DATA;
         let request = &mut self.requests[key];

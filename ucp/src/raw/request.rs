@@ -131,7 +131,7 @@ impl From<Result<(), Status>> for Posted {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub fn new(cookie: Option<u64>, op: Op, step: Step, cursor: Cursor) -> Self {
         let (endpoint, order, duties, owned) = (None, 0, Duty::empty(), None);
         Self {
@@ -155,14 +155,15 @@ impl Request {
 
 impl Core {
     /// Adds a request that fails with `endpoint`, and that these kinds of flush wait for.
-    #[inline]
-    pub fn enlist(&mut self, endpoint: Key, mut request: Request, duties: Duty) -> Key {
-        (request.endpoint, request.order, request.duties) =
-            (Some(endpoint), self.next_order(), duties);
+    #[inline(always)]
+    pub fn enlist(&mut self, endpoint: Key, request: Request, duties: Duty) -> Key {
+        let (key, order) = (self.requests.insert_with(|| request), self.next_order());
+        let request = &mut self.requests[key];
+        (request.endpoint, request.order, request.duties) = (Some(endpoint), order, duties);
         let endpoint = &mut self.endpoints[endpoint];
         endpoint.requests += 1;
         endpoint.waits.charge(duties);
-        self.requests.insert(request)
+        key
     }
 
     /// Ties a receive to the endpoint that its message comes from.
@@ -181,7 +182,7 @@ impl Core {
 
     /// Ends a request. Queues and timers that still name it skip it later.
     pub fn finish(&mut self, key: Key, result: Result<(), Status>) {
-        let Some(mut request) = self.requests.remove(key) else {
+        let Some(request) = self.requests.get_mut(key) else {
             return;
         };
         request.note(result);
@@ -199,23 +200,26 @@ impl Core {
                 .waits
                 .discharge(request.order, request.duties, &mut self.chores);
         }
-        if let Some(buffer) = request.owned {
+        if let Some(buffer) = request.owned.take() {
             self.pool.put(buffer);
         }
-        if let Op::Wait(Wait::Flush {
-            parent: Some(parent),
-        }) = request.op
-        {
-            self.part_flushed(parent, request.outcome.result);
+        let parent = match request.op {
+            Op::Wait(Wait::Flush { parent }) => parent,
+            _ => None,
+        };
+        let (cookie, Outcome { result, len, word }) = (request.cookie, request.outcome);
+        self.requests.discard(key);
+        if let Some(parent) = parent {
+            self.part_flushed(parent, result);
         }
-        self.report(key, request.cookie, request.outcome);
+        self.report(key, cookie, Outcome { result, len, word });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn report(&mut self, key: Key, cookie: Option<u64>, outcome: Outcome) {
         match (&mut self.posting, cookie) {
             (Some((posting, early)), _) if *posting == key => *early = Some(outcome),
-            (_, Some(cookie)) => self.events.push_back(Event::Completed(cookie, outcome)),
+            (_, Some(cookie)) => self.events.push(Event::Completed(cookie, outcome)),
             (_, None) => {}
         }
     }

@@ -57,9 +57,9 @@ impl Engine {
     pub(super) fn post_stream_send(&mut self, to: Key, mut cursor: Cursor, cookie: u64) -> Posted {
         let len = cursor.len();
         if let Some(bytes) = cursor.whole().filter(|_| len > 0)
-            && let Some(posted) = self.send_short(to, id::STREAM, len as u64, [&[], bytes], cookie)
+            && let Some(sent) = self.send_short(to, id::STREAM, len as u64, [&[], bytes])
         {
-            return posted;
+            return self.short_sent(to, sent, cookie);
         }
         let usable = self.core.usable(to).map(drop);
         if usable.is_err() || len == 0 {

@@ -52,8 +52,7 @@ impl Engine {
         id: u8,
         word: u64,
         parts: [&[u8]; 2],
-        cookie: u64,
-    ) -> Option<Posted> {
+    ) -> Option<Sent> {
         let [header, payload] = parts;
         let endpoint = self.core.endpoints.get(to)?;
         let len = header.len() + payload.len();
@@ -68,30 +67,64 @@ impl Engine {
                 .send(route.link, id, word, header, payload)
                 .map(|sent| sent.0),
         };
-        let posted = match sent {
-            Ok(Sent::Done) => Posted::Done(Outcome::OK),
-            Ok(Sent::Queued) => self.await_drain(to, cookie),
-            _ => return None,
-        };
+        let sent = sent.ok().filter(|&sent| sent != Sent::Busy)?;
         // No descriptor announces a message to this very worker.
         if self.core.armed && self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
             self.rouse();
         }
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
         self.core.counters.short_sends += 1;
-        Some(posted)
+        Some(sent)
     }
 
-    fn await_drain(&mut self, to: Key, cookie: u64) -> Posted {
+    /// The result of a send that `send_short` took.
+    #[inline(always)]
+    pub(super) fn short_sent(&mut self, to: Key, sent: Sent, cookie: u64) -> Posted {
+        match sent {
+            Sent::Done => Posted::Done(Outcome::OK),
+            _ => Posted::Pending(self.await_drain(to, cookie)),
+        }
+    }
+
+    #[inline(never)]
+    fn await_drain(&mut self, to: Key, cookie: u64) -> RequestId {
         let op = Op::StreamSend { started: true };
         let request = Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY);
         let key = self.core.enlist(to, request, Duty::MESSAGE);
         self.core.endpoints[to].draining.push(key);
         self.rouse();
-        Posted::Pending(RequestId(key))
+        RequestId(key)
+    }
+
+    /// A short synchronous message goes straight from the call too, and names its request.
+    #[inline(always)]
+    pub(super) fn post_sync_send(
+        &mut self,
+        to: Key,
+        tag: u64,
+        mut cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        let send = || Outbound::new(tag, None, true);
+        let lead = wire::Long {
+            len: cursor.len() as u64,
+            ack: self.core.requests.next_key().to_bits(),
+        };
+        if let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.send_short(to, id::TAG_LONG, tag, [lead.as_bytes(), bytes])
+        {
+            let request =
+                Request::new(Some(cookie), Op::Send(send()), Step::Sending, Cursor::EMPTY);
+            let key = self.core.enlist(to, request, Duty::MESSAGE);
+            self.core.message_sent(to, key, id::TAG_LONG, sent);
+            self.settle();
+            return Posted::Pending(RequestId(key));
+        }
+        self.post_send(to, send(), &[], cursor.moved(), cookie)
     }
 
     /// Queues a tagged or active message.
+    #[inline(never)]
     pub(super) fn post_send(
         &mut self,
         to: Key,
@@ -148,29 +181,33 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_receive(&mut self, pattern: Pattern, cursor: Cursor, cookie: u64) -> Posted {
         let core = &mut self.core;
         if !core.unexpected.is_empty()
             && let Some((held, _)) = core.unexpected.find(pattern, true)
         {
             let order = core.next_order();
-            return self.receive_held(held, Some((pattern, order)), cursor, cookie);
+            return self.receive_held(held, Some((pattern, order)), cursor.moved(), cookie);
         }
         let order = core.next_order();
-        let op = Op::Receive(Receive {
-            posted: Some((pattern, order)),
-            ack: 0,
-            offer: None,
-        });
-        let key = core
-            .requests
-            .insert(Request::new(Some(cookie), op, Step::Posted, cursor));
+        let key = core.requests.insert_with(
+            #[inline(always)]
+            || {
+                let op = Op::Receive(Receive {
+                    posted: Some((pattern, order)),
+                    ack: 0,
+                    offer: None,
+                });
+                Request::new(Some(cookie), op, Step::Posted, cursor)
+            },
+        );
         core.receives.post(pattern, key, order);
         Posted::Pending(RequestId(key))
     }
 
     /// Receives one particular message, which is not in the matcher.
+    #[inline(never)]
     pub(super) fn receive_held(
         &mut self,
         held: Key,
@@ -236,28 +273,30 @@ impl Core {
     }
 
     /// A whole message arrived.
-    #[inline]
+    #[inline(always)]
     pub fn tag_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
         let Some(key) = self.receives.take(tag) else {
-            let held = self.hold_unexpected(from, tag, bytes.len(), 0)?;
-            self.held[held].fill(bytes);
-            return Ok(Flow::Continue);
+            return self.unexpected_arrived(from, tag, bytes);
         };
-        // A posted receive has no ties to undo.
+        self.deliver(key, tag, bytes);
+        Ok(self.after_match())
+    }
+
+    /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.
+    #[inline(always)]
+    fn deliver(&mut self, key: Key, word: u64, bytes: &[u8]) {
         let request = &mut self.requests[key];
         let result = request.cursor.write(&self.context, bytes);
-        let cookie = request.cookie;
-        self.requests.remove(key);
-        self.report(
-            key,
-            cookie,
-            Outcome {
-                result,
-                len: bytes.len(),
-                word: tag,
-            },
-        );
-        Ok(self.after_match())
+        let (cookie, len) = (request.cookie, bytes.len());
+        self.requests.forget(key);
+        self.report(key, cookie, Outcome { result, len, word });
+    }
+
+    #[inline(never)]
+    fn unexpected_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let held = self.hold_unexpected(from, tag, bytes.len(), 0)?;
+        self.held[held].fill(bytes);
+        Ok(Flow::Continue)
     }
 
     fn hold_unexpected(
@@ -289,6 +328,11 @@ impl Core {
             let held = self.hold_unexpected(from, tag, len as usize, ack)?;
             return self.receive(from, Target::Held(held), len, first);
         };
+        if first.len() as u64 == len {
+            self.answer(from, ack, Ok(0));
+            self.deliver(key, tag, first);
+            return Ok(self.after_match());
+        }
         let request = &mut self.requests[key];
         (request.outcome.len, request.outcome.word) = (len as usize, tag);
         if len > request.cursor.len() as u64 {

@@ -331,10 +331,7 @@ impl ProtocolPort {
     #[inline(always)]
     fn started(&mut self, posted: Posted) -> Result<u64> {
         match posted {
-            Posted::Done(outcome) => outcome
-                .result
-                .map(|()| outcome.word)
-                .context("an operation failed"),
+            Posted::Done(Outcome { result, word, .. }) => result.map(|()| word).map_err(failure),
             Posted::Pending(_) => {
                 self.tally.sending += 1;
                 Ok(0)
@@ -352,7 +349,7 @@ impl ProtocolPort {
 
     #[inline(always)]
     fn completed(&mut self, cookie: u64, outcome: Outcome) -> Result<()> {
-        outcome.result.context("an operation failed")?;
+        outcome.result.map_err(failure)?;
         match cookie {
             SEND => {
                 self.tally.sending -= 1;
@@ -410,6 +407,11 @@ impl ProtocolPort {
         }
         self.received(message.payload.len)
     }
+}
+
+#[cold]
+fn failure(status: ucs::Status) -> anyhow::Error {
+    anyhow::anyhow!("an operation failed: {status}")
 }
 
 fn nothing() -> Data {

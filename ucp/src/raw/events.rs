@@ -1,0 +1,157 @@
+//! The queue of events for the engine's caller.
+
+use std::collections::VecDeque;
+
+use ucs::Status;
+
+use super::{ActiveMessage, Event, Outcome};
+
+/// An event in the queue. With no destructor, the frequent kinds are written
+/// straight to their place; a copy of a value that was just built would stall the processor.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+enum Entry {
+    Completed {
+        cookie: u64,
+        len: usize,
+        word: u64,
+        result: Result<(), Status>,
+    },
+    Active(ActiveMessage),
+    /// The next of the rare events.
+    Rare,
+}
+
+#[derive(Default)]
+pub(super) struct Events {
+    /// Taken from `next` on. Callers take them all, so it soon starts over.
+    entries: Vec<Entry>,
+    next: usize,
+    rare: VecDeque<Event>,
+}
+
+impl Events {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.next
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, event: Event) {
+        if self.entries.len() == self.entries.capacity() {
+            self.make_room();
+        }
+        match event {
+            Event::Completed(cookie, Outcome { result, len, word }) => {
+                self.entries.push(Entry::Completed {
+                    cookie,
+                    len,
+                    word,
+                    result,
+                });
+            }
+            Event::Active(message) => self.entries.push(Entry::Active(message)),
+            rare => {
+                self.rare.push_back(rare);
+                self.entries.push(Entry::Rare);
+            }
+        }
+    }
+
+    /// Keeps the queue bounded for a caller that never quite empties it.
+    #[cold]
+    fn make_room(&mut self) {
+        if self.next >= self.entries.len() / 2 {
+            self.entries.drain(..std::mem::take(&mut self.next));
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Event> {
+        let Some(entry) = self.entries.get(self.next) else {
+            self.entries.clear();
+            self.next = 0;
+            return None;
+        };
+        self.next += 1;
+        match *entry {
+            Entry::Completed {
+                cookie,
+                len,
+                word,
+                result,
+            } => Some(Event::Completed(cookie, Outcome { result, len, word })),
+            Entry::Active(message) => Some(Event::Active(message)),
+            // Taken apart and rebuilt, so that the other kinds need not pass through memory.
+            Entry::Rare => match self.rare.pop_front()? {
+                Event::Failed {
+                    endpoint,
+                    cookie,
+                    cause,
+                } => Some(Event::Failed {
+                    endpoint,
+                    cookie,
+                    cause,
+                }),
+                Event::Connection(cookie, request) => Some(Event::Connection(cookie, request)),
+                Event::Completed(..) | Event::Active(_) => None,
+            },
+        }
+    }
+
+    /// Drops the failures and connections that `keep` refuses.
+    pub fn retain_rare(&mut self, keep: impl Fn(&Event) -> bool) {
+        self.entries.drain(..std::mem::take(&mut self.next));
+        let mut rare = self.rare.iter();
+        self.entries
+            .retain(|entry| !matches!(entry, Entry::Rare) || rare.next().is_some_and(&keep));
+        self.rare.retain(keep);
+    }
+
+    pub fn clear(&mut self) {
+        while self.pop().is_some() {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ucs::slab::Slab;
+
+    use super::*;
+    use crate::raw::EndpointId;
+
+    #[test]
+    fn events_keep_their_order_in_bounded_room() {
+        let (mut events, mut expected) = (Events::default(), VecDeque::new());
+        let (endpoint, cause) = (EndpointId(Slab::new().insert(())), Status::Io);
+        for cookie in 0..1000 {
+            events.push(match cookie % 3 {
+                0 => Event::Failed {
+                    endpoint,
+                    cookie,
+                    cause,
+                },
+                _ => Event::Completed(cookie, Outcome::OK),
+            });
+            expected.push_back(cookie);
+            if cookie == 501 {
+                events.retain_rare(|event| !matches!(event, Event::Failed { cookie: 498, .. }));
+                expected.retain(|&cookie| cookie != 498);
+            }
+            if events.len() > 5 {
+                let Some(Event::Completed(found, _) | Event::Failed { cookie: found, .. }) =
+                    events.pop()
+                else {
+                    panic!("an event is missing");
+                };
+                assert_eq!(Some(found), expected.pop_front());
+            }
+        }
+        assert!(events.entries.capacity() <= 32);
+    }
+}
