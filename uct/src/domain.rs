@@ -1,6 +1,6 @@
 //! The parts of a transport that a whole process shares.
 
-// Declares the contract of `MemoryDomain::copy`.
+// Declares the contracts of `MemoryDomain::copy` and `pin`.
 #![allow(unsafe_code)]
 
 use std::{fmt, sync::Arc};
@@ -91,6 +91,15 @@ pub trait MemoryDomain: Send + Sync {
     /// Allocates device memory, or for [`MemoryType::Host`] zeroed memory that the device copies
     /// to and from at full speed.
     fn allocate(&self, _memory: MemoryType, _len: usize) -> Result<Box<dyn Allocation>> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Lets the device copy to and from this host memory at full speed, until the result is
+    /// dropped.
+    ///
+    /// # Safety
+    /// The range must stay allocated for that long.
+    unsafe fn pin(&self, _address: usize, _len: usize) -> Result<Box<dyn Send>> {
         Err(Status::Unsupported.into())
     }
 

@@ -22,12 +22,13 @@ enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
     INVALID_DEVICE = 101, INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, INVALID_PTX = 218,
     INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
+    ALREADY_REGISTERED = 712,
 };
 enum { DEVICES = 2, POLLS_UNTIL_DONE = 3, MAX_DEPTH = 16 };
 static const size_t CAPACITY = (size_t)16 << 30;
 
 typedef struct { int device, active; unsigned flags; } Context;
-typedef enum { PLAIN, POOL, VIRTUAL, IMPORTED, MANAGED, PINNED } Kind;
+typedef enum { PLAIN, POOL, VIRTUAL, IMPORTED, MANAGED, PINNED, REGISTERED } Kind;
 typedef struct { int pid, fd; uint64_t inode, address; char unused[40]; } IpcHandle;
 typedef struct { uintptr_t target, source; size_t len; } Piece;
 
@@ -56,7 +57,9 @@ typedef struct Stream {
 typedef struct { Context *context; Stream *stream; uint64_t mark; int polls; } Event;
 
 /* What tests can ask about. */
-static struct { uint64_t initialized, contexts, copies, launches, exports, opens, mapped; } counts;
+static struct {
+    uint64_t initialized, contexts, copies, launches, exports, opens, mapped, registered;
+} counts;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Context primaries[DEVICES] = {{.device = 0}, {.device = 1}};
@@ -179,7 +182,7 @@ static char *resolve(uintptr_t address, size_t len, const Context *context)
     Region *region = find(address);
     if (!region) return context ? NULL : (char *)address;
     size_t offset = address - region->address;
-    int hidden = context && region->kind != PINNED && region->context != context;
+    int hidden = context && region->kind < PINNED && region->context != context;
     return hidden || len > region->len - offset ? NULL : region->bytes + offset;
 }
 
@@ -353,7 +356,7 @@ static void remove_region(Region *region)
     *link = region->next;
     if (region->kind == PLAIN) close(region->fd);
     if (region->address != (uintptr_t)region->bytes) munmap((void *)region->address, region->len);
-    munmap(region->bytes, region->len);
+    if (region->kind != REGISTERED) munmap(region->bytes, region->len);
     free(region);
 }
 
@@ -382,6 +385,28 @@ int cuMemHostAlloc(uintptr_t *at, size_t len, unsigned flags)
     return flags < 8 ? allocate(at, len, PINNED) : INVALID_VALUE;
 }
 
+int cuMemHostRegister_v2(uintptr_t at, size_t len, unsigned flags)
+{
+    IN_CONTEXT;
+    REQUIRE(len && flags < 4, INVALID_VALUE);
+    REQUIRE(!find(at) && !find(at + len - 1), ALREADY_REGISTERED);
+    Region *region = malloc(sizeof *region);
+    *region = (Region){regions, REGISTERED, current, at, len, (char *)at, ++last_id, -1, 1, {0}};
+    regions = region;
+    counts.registered++;
+    return OK;
+}
+
+int cuMemHostUnregister(uintptr_t at)
+{
+    IN_CONTEXT;
+    Region *region = find(at);
+    REQUIRE(region && region->kind == REGISTERED && region->address == at, INVALID_VALUE);
+    remove_region(region);
+    counts.registered--;
+    return OK;
+}
+
 /* Only tests call these, and their further arguments do not matter here. */
 int cuMemAllocAsync(uintptr_t *at, size_t len) { return allocate(at, len, POOL); }
 int cuMemAddressReserve(void **at, size_t len) { *at = reserve(len); return OK; }
@@ -397,7 +422,7 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **values, uint
     for (unsigned i = 0; i < count; i++) {
         switch (names[i]) {
         case 1: *(Context **)values[i] = has_context ? region->context : NULL; break;
-        case 2: *(int *)values[i] = !found ? 0 : region->kind == PINNED ? 1 : 2; break;
+        case 2: *(int *)values[i] = !found ? 0 : region->kind >= PINNED ? 1 : 2; break;
         case 3: *(uintptr_t *)values[i] = found ? address : 0; break;
         case 7: *(uint64_t *)values[i] = region->id; break;
         case 8: *(int *)values[i] = region->kind == MANAGED; break;

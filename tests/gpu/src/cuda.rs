@@ -44,6 +44,8 @@ pub struct Counts {
     pub opens: u64,
     /// How many of those still are.
     pub mapped: u64,
+    /// Ranges of the program's host memory that are pinned now.
+    pub registered: u64,
 }
 
 /// The stand-in's counts. A real driver has none.

@@ -58,6 +58,21 @@ impl Core {
         })
     }
 
+    /// A GPU copies pinned host memory five times faster. This follows the first copy, which
+    /// settles the GPU that the process uses.
+    fn pin_for_next_time(&self, endpoint: Key, lane: usize, request: Key) {
+        let cursor = &self.requests[request].cursor;
+        let iface = &self.ifaces[self.endpoints[endpoint].lanes[lane].iface.index()];
+        let first_block = || Some(cursor.blocks()?.first()?.local);
+        if cursor.memory() == MemoryType::Host
+            && let Some(device) = iface.attr.remote_memory.iter().next()
+            && device != MemoryType::Host
+            && let Some(address) = cursor.address().or_else(first_block)
+        {
+            self.context.pin(address, device);
+        }
+    }
+
     /// Lets the peer reach local memory over a lane.
     pub fn export(
         &self,
@@ -175,6 +190,10 @@ impl Engine {
         match sent {
             // Messages can carry it instead.
             Ok(Sent::Busy) => Err(Status::Busy),
+            Ok(Sent::Queued) => {
+                self.core.pin_for_next_time(endpoint, lane, request);
+                sent
+            }
             Err(cause @ (Status::AccessDenied | Status::Unsupported | Status::Unreachable)) => {
                 self.drop_lane(endpoint, lane, cause);
                 Err(cause)

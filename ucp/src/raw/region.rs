@@ -3,13 +3,14 @@
 // Lets peers' requests reach the memory that the caller mapped.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use ucs::slab::{Key, Slab};
 use ucs::{Error, Result, Status};
-use uct::{Allocation, MemoryType, SharedMemory};
+use uct::{Allocation, MemoryType, MemoryTypes, SharedMemory};
 
 use super::cursor::Cursor;
 use super::key::{KeyFields, LEDGER_ENTRY, MEMORY_ENTRY, Record, record};
@@ -29,6 +30,9 @@ struct Table {
     mappings: Vec<Option<Arc<Mapping>>>,
     /// Holds each region's [`Record`] at its slot, for local peers to check before they touch it.
     ledger: Option<SharedMemory>,
+    /// The lengths of the host regions that no GPU has copied yet, by address and slot.
+    unpinned: BTreeMap<(usize, u32), usize>,
+    pins: BTreeMap<u32, Box<dyn Send>>,
 }
 
 impl Table {
@@ -187,6 +191,24 @@ impl Context {
         self.register(Iov { address, len }, memory, access, backing)
     }
 
+    /// Pins the region at `address`, if there is one, for copies to and from `device` memory. Other
+    /// host memory could be unmapped without our knowing.
+    pub(super) fn pin(&self, address: usize, device: MemoryType) {
+        let mut table = self.regions.0.lock();
+        if let Some((&(start, slot), &len)) =
+            table.unpinned.range(..=(address, u32::MAX)).next_back()
+            && address - start < len
+            && let Ok(domain) = self.device(device)
+        {
+            table.unpinned.remove(&(start, slot));
+            // SAFETY: the memory lasts until the region's drop, which removes the pin.
+            match unsafe { domain.pin(start, len) } {
+                Ok(pin) => drop(table.pins.insert(slot, pin)),
+                Err(failure) => ucs::debug!("{failure}"),
+            }
+        }
+    }
+
     fn register(
         self: &Arc<Self>,
         range: Iov,
@@ -217,6 +239,11 @@ impl Context {
         });
         let needed = table.mappings.len().max(slot.index() as usize + 1);
         table.mappings.resize(needed, None);
+        if memory == MemoryType::Host && self.memory_types() != MemoryTypes::HOST {
+            table
+                .unpinned
+                .insert((range.address, slot.index()), range.len);
+        }
         table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
         table.publish(&fields, secret);
         Ok(Region {
@@ -282,5 +309,9 @@ impl Drop for Region {
         table.publish(&self.mapping.fields, 0);
         table.mappings[self.slot.index() as usize] = None;
         table.slots.remove(self.slot);
+        table
+            .unpinned
+            .remove(&(self.range().address, self.slot.index()));
+        table.pins.remove(&self.slot.index());
     }
 }

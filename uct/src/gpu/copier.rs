@@ -95,8 +95,18 @@ impl Copier {
                 // device's context, and the surveys checked the rest.
                 unsafe { queue.gather(piece) };
             } else {
-                // SAFETY: the caller's promise.
-                unsafe { queue.copy(piece) };
+                let mut done = 0;
+                while done < len {
+                    let len = locals.longest_copy(device, block.local + done, len - done);
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        queue.copy(Piece {
+                            len,
+                            ..piece.skip(done)
+                        })
+                    };
+                    done += len;
+                }
                 started = true;
             }
         }
@@ -152,10 +162,25 @@ impl Survey {
     }
 
     #[inline]
-    fn suits_kernel(&mut self, device: &Device, address: usize, len: usize) -> bool {
-        if !self.region.holds(address, len) {
+    fn visit(&mut self, device: &Device, address: usize) {
+        if !self.region.holds(address, 1) {
             *self = Self::new(Region::of(device.gpu, address));
         }
+    }
+
+    /// The driver refuses a copy that runs past the end of a pinned range.
+    fn longest_copy(&mut self, device: &Device, address: usize, len: usize) -> usize {
+        self.visit(device, address);
+        let region = &self.region;
+        match region.kind == Kind::Pinned && region.holds(address, 1) {
+            true => len.min(region.start + region.len - address),
+            false => len,
+        }
+    }
+
+    #[inline]
+    fn suits_kernel(&mut self, device: &Device, address: usize, len: usize) -> bool {
+        self.visit(device, address);
         let region = &self.region;
         let limit = self.limit.get_or_insert_with(|| match region.kind {
             _ if !region.is_visible_to(device) => 0,

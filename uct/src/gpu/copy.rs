@@ -10,7 +10,7 @@ use ucs::{Error, Result, Status};
 
 use super::copier::{Copier, Direction, Job, Remote, filled};
 use super::device::Gpu;
-use super::memory::{self, Memory};
+use super::memory::{self, Memory, Pin};
 use super::region::{Kind, Region};
 use crate::{
     Activity, Allocation, Attr, Caps, Cost, Iface, IfaceEnv, Link, MemoryDomain, MemoryType,
@@ -82,6 +82,15 @@ impl MemoryDomain for Domain {
                 let action = format_args!("allocate {len} bytes of {memory} memory");
                 Err(driver.error(action, code))
             }
+        }
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<Box<dyn Send>> {
+        let device = self.gpu.usual_device(None);
+        // SAFETY: the caller's promise.
+        match device.and_then(|device| unsafe { Pin::new(device, address, len) }) {
+            Ok(pin) => Ok(Box::new(pin)),
+            Err(code) => Err(self.gpu.driver.error(format_args!("pin {len} bytes"), code)),
         }
     }
 

@@ -96,6 +96,8 @@ static NVIDIA: Vendor = Vendor {
         alloc_host: "cuMemHostAlloc",
         free: "cuMemFree_v2",
         free_host: "cuMemFreeHost",
+        pin: "cuMemHostRegister_v2",
+        unpin: "cuMemHostUnregister",
         copy_async: "cuMemcpyAsync",
         stream_create: "cuStreamCreateWithPriority",
         stream_wait: "cuStreamSynchronize",

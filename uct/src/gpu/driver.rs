@@ -118,6 +118,8 @@ calls! {
         alloc_host(&mut usize, usize, u32);
         free(usize);
         free_host(usize);
+        pin(usize, usize, u32);
+        unpin(usize);
         copy_async(usize, usize, usize, Handle);
         stream_create(&mut Handle, u32, i32);
         stream_wait(Handle);

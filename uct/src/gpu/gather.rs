@@ -31,16 +31,18 @@ impl Piece {
 
     pub fn shares(self) -> impl Iterator<Item = Self> {
         (0..self.len).step_by(Self::SHARE).map(move |at| Self {
-            target: self.target + at,
-            source: self.source + at,
             len: Self::SHARE.min(self.len - at),
+            ..self.skip(at)
         })
     }
 
-    /// One of its shares, and all that follow.
-    pub fn rest_from(self, share: Self) -> Self {
-        let len = self.len - (share.source - self.source);
-        Self { len, ..share }
+    /// What follows its first `count` bytes.
+    pub fn skip(self, count: usize) -> Self {
+        Self {
+            target: self.target + count,
+            source: self.source + count,
+            len: self.len - count,
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Allocation, and copies that wait for their end.
+//! Allocation, pinning, and copies that wait for their end.
 
 // Calls the driver, and handles raw addresses.
 #![allow(unsafe_code)]
@@ -65,6 +65,32 @@ impl Drop for Memory {
         if let Ok(_entered) = self.device.enter() {
             // SAFETY: the memory is ours, and came from the matching call.
             let _ = unsafe { free(self.address) };
+        }
+    }
+}
+
+/// Keeps somebody else's host memory pinned.
+pub struct Pin {
+    device: &'static Device,
+    address: usize,
+}
+
+impl Pin {
+    /// # Safety
+    /// The range must stay allocated until the result is dropped.
+    pub unsafe fn new(device: &'static Device, address: usize, len: usize) -> Result<Self, Code> {
+        let _entered = device.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { (device.driver().pin)(address, len, HOST_PORTABLE_AND_MAPPED) }.check()?;
+        Ok(Self { device, address })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.device.enter() {
+            // SAFETY: undoes what `new` did.
+            let _ = unsafe { (self.device.driver().unpin)(self.address) };
         }
     }
 }

@@ -115,7 +115,7 @@ impl Queue {
             match &mut self.table {
                 Some(table) => table.push(share),
                 // SAFETY: the caller's promise.
-                None => return unsafe { self.copy(piece.rest_from(share)) },
+                None => return unsafe { self.copy(piece.skip(share.source - piece.source)) },
             }
         }
     }

@@ -228,3 +228,41 @@ fn small_puts_and_a_long_list_take_a_few_launches() {
         assert!(counts.copies + counts.launches <= 4, "{counts:?}");
     });
 }
+
+#[test]
+fn a_host_region_is_pinned_from_its_first_gpu_copy_until_it_is_dropped() {
+    Side::between_processes(&[], |side| {
+        const LEN: usize = 3 << 20;
+        let assert_pinned = |count| assert!(counts().is_none_or(|it| it.registered == count));
+        let window = Window::new(side, Origin::Device, &vec![0; LEN]);
+        let local = Arc::new(Memory::new(Origin::Host, LEN));
+        let (context, start) = (side.worker.context(), (local.address() + 5) as *mut u8);
+        // SAFETY: the region is dropped first.
+        let region = unsafe { context.map(start, LEN / 2, Access::ReadWrite) }.unwrap();
+        assert_pinned(0);
+        // Inside the region, then across its start, its end, and both.
+        let ranges = [
+            (9, 1 << 20),
+            (9, 1 << 20),
+            (0, 1 << 20),
+            (9, LEN - 9),
+            (0, LEN),
+        ];
+        for (round, (at, len)) in ranges.into_iter().enumerate() {
+            let bytes = pattern(round, len);
+            let host = (local.address() + at) as *mut u8;
+            // SAFETY: the range lies in `local`. The driver's own copy refuses some of these.
+            unsafe { host.copy_from(bytes.as_ptr(), len) };
+            let put = side
+                .endpoint
+                .put(side.part(&local, at, len), &window.key, 0);
+            side.finish(put.start()).unwrap();
+            flush(side);
+            assert!(window.memory.read(0, len) == bytes, "round {round}");
+            assert_pinned(1);
+            side.barrier();
+        }
+        drop(region);
+        assert_pinned(0);
+    });
+}
