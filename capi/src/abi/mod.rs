@@ -1,6 +1,8 @@
 //! UCX's constants and structures, under their C names. The tests compare each with UCX's headers.
 
 #![allow(non_camel_case_types)]
+// Only the integration tests, which include this module, read the tables.
+#![cfg_attr(test, allow(dead_code))]
 
 /// Declares constants and, for the tests, a table of them.
 macro_rules! constants {

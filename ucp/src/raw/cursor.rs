@@ -114,8 +114,8 @@ impl Cursor {
     }
 
     pub fn blocks(&self) -> Option<&[Block]> {
-        // SAFETY: the list is valid by the promise of `over`.
         if let Shape::Blocks(list) = self.shape {
+            // SAFETY: the list is valid by the promise of `over`.
             Some(unsafe { list.as_ref() })
         } else {
             None

@@ -235,10 +235,10 @@ impl RemoteKey {
         let offset = self.0.fields.permit(remote, len as u64, need)?;
         let start =
             (self.0.mapped.as_ref().ok_or(Status::Unreachable)?.address() + offset) as *mut u8;
-        // SAFETY: the range lies in a mapping that the key keeps alive. The slice lasts for one
-        // copy of plain bytes, so another process's racing access can only change their values.
         match direction {
             Direction::Put => cursor
+                // SAFETY: the range lies in a mapping that the key keeps alive. The slice lasts for
+                // one copy of plain bytes, so another process can only change their values.
                 .read(context, unsafe { slice::from_raw_parts_mut(start, len) })
                 .map(drop),
             // SAFETY: likewise.

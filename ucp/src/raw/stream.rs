@@ -206,7 +206,7 @@ impl Core {
         let got = request.cursor.offset();
         request.outcome.len = got;
         let enough = request.cursor.left() == 0
-            || got > 0 && got % granule == 0
+            || got > 0 && got.is_multiple_of(granule)
             || request.outcome.result.is_err();
         if enough {
             self.endpoints[from].stream.receives.pop_front();
