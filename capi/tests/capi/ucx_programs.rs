@@ -64,7 +64,7 @@ fn perftest_batch() -> Vec<String> {
                 .map(|test| format!("-t {test} -s {size}")),
         );
         tests.push(format!("-t tag_bw -s {size} -U -C"));
-        tests.push(format!("-t tag_bw -s {size},8,{size} -D iov,iov"));
+        tests.push(format!("-t tag_bw -s {size},8,{size} -D iov"));
         tests.push(format!("-t stream_bw -s {size} -r recv_data"));
         tests.push(format!("-t ucp_am_bw -s {size} -H 100 -z -M multi"));
         tests.push(format!("-t tag_lat -s {size} -I -E sleep -e"));
