@@ -86,7 +86,7 @@ unsafe fn held_message(worker: &Worker, data: usize) -> Option<Held> {
 }
 
 /// Runs the handler of a message.
-#[inline]
+#[inline(always)]
 pub fn arrived(worker: &Worker, message: &ActiveMessage) {
     let (handler, alignment) = {
         let handlers = worker.active.borrow();
@@ -94,29 +94,41 @@ pub fn arrived(worker: &Worker, message: &ActiveMessage) {
         (handler.flatten(), handlers.alignment)
     };
     let Some(handler) = handler else {
-        return refuse(worker, message, "no handler is set for it");
+        return refuse(
+            worker,
+            (message.id, message.held),
+            "no handler is set for it",
+        );
     };
     if matches!(handler.callback, Callback::Deprecated(_))
         && (message.rendezvous || message.header.len != 0)
     {
-        return refuse(worker, message, "it needs ucp_worker_set_am_recv_handler");
+        return refuse(
+            worker,
+            (message.id, message.held),
+            "it needs ucp_worker_set_am_recv_handler",
+        );
     }
     let aligned = message.rendezvous || message.payload.address & (alignment - 1) == 0;
     match message.held {
         None if aligned => call_lent(worker, handler, message, message.payload.address),
-        None => {
-            let (data, storage) = worker.active.borrow_mut().realign(message.payload);
-            call_lent(worker, handler, message, data);
-            worker.active.borrow_mut().spare_copy = storage;
-        }
-        Some(held) => call_held(worker, handler, message, held, aligned),
+        // Copies, so that the common case need not keep the message in memory.
+        None => call_lent_copy(worker, handler, &{ *message }),
+        Some(held) => call_held(worker, handler, &{ *message }, held, aligned),
     }
 }
 
+#[inline(never)]
+fn call_lent_copy(worker: &Worker, handler: Handler, message: &ActiveMessage) {
+    let (data, storage) = worker.active.borrow_mut().realign(message.payload);
+    call_lent(worker, handler, message, data);
+    worker.active.borrow_mut().spare_copy = storage;
+}
+
 #[cold]
-fn refuse(worker: &Worker, message: &ActiveMessage, reason: &str) {
-    ucs::warn!("dropped an active message with id {}: {reason}", message.id);
-    if let Some(held) = message.held {
+fn refuse(worker: &Worker, (id, held): (u16, Option<Held>), reason: &str) {
+    ucs::warn!("dropped an active message with id {id}: {reason}");
+    if let Some(held) = held {
         worker.engine().release(held, Err(Status::InvalidParam));
     }
 }
@@ -277,6 +289,7 @@ fn send(
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe {
             engine.active_send(to, id, header, data, flags, cookie)
         },
@@ -342,6 +355,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             kind,
             (buffer, count),
             params,
+            #[inline(always)]
             move |engine, data, cookie| unsafe { engine.active_recv(message, data, cookie) },
         )
         // The descriptor is spent even if the receive could not start.

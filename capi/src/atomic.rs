@@ -130,9 +130,13 @@ unsafe fn start(
         },
         None => Task::bare(Kind::Control),
     };
-    submit(worker, task, params, |engine, cookie| {
-        engine.atomic(ep.id, atomic, remote, key, cookie)
-    })
+    submit(
+        worker,
+        task,
+        params,
+        #[inline(always)]
+        |engine, cookie| engine.atomic(ep.id, atomic, remote, key, cookie),
+    )
 }
 
 #[unsafe(no_mangle)]

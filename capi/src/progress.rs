@@ -18,10 +18,22 @@ use crate::{active, endpoint, listener, sgl};
 const POLLS_BEFORE_YIELD: u32 = 1024;
 
 impl Worker {
-    #[inline]
+    #[inline(always)]
     fn progress(&self) -> usize {
         let _lock = self.lock();
-        // Events that wait may hold lent messages too, so they go before the engine is polled.
+        if self.lending.get() || self.watched.get() || !self.backlog.borrow().is_empty() {
+            return self.progress_with_care();
+        }
+        let polled = self.engine().progress();
+        if polled != 0 {
+            self.dispatch_all();
+        }
+        polled
+    }
+
+    #[inline(never)]
+    fn progress_with_care(&self) -> usize {
+        // The backlog may hold lent messages too, so it goes before the engine is polled.
         let earlier = self.dispatch_all();
         if self.lending.get() {
             return earlier;
@@ -36,20 +48,29 @@ impl Worker {
         earlier + polled
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn dispatch_all(&self) -> usize {
         let mut count = 0;
-        while let Some(event) = self.next_event() {
-            self.dispatch(event);
+        loop {
+            // Any callback may have started a backlog, whose events are the older ones.
+            if !self.backlog.borrow().is_empty() {
+                self.dispatch_backlogged(0);
+            } else {
+                let event = self.engine().next_event();
+                let Some(event) = event else { return count };
+                self.dispatch(event);
+            }
             count += 1;
         }
-        count
     }
 
-    #[inline(always)]
-    fn next_event(&self) -> Option<Event> {
-        let earlier = self.backlog.borrow_mut().pop_front();
-        earlier.or_else(|| self.engine().next_event())
+    #[cold]
+    #[inline(never)]
+    fn dispatch_backlogged(&self, position: usize) {
+        let event = self.backlog.borrow_mut().remove(position);
+        if let Some(event) = event {
+            self.dispatch(event);
+        }
     }
 
     #[inline(always)]
@@ -74,12 +95,10 @@ impl Worker {
         let mut backlog = self.backlog.borrow_mut();
         backlog.extend(std::iter::from_fn(|| self.engine().next_event()));
         drop(backlog);
-        let take = |wanted: u64| {
-            let mut backlog = self.backlog.borrow_mut();
+        let find = |wanted: u64| {
             let is_wanted =
                 |event: &Event| matches!(event, Event::Completed(found, _) if *found == wanted);
-            let position = backlog.iter().rposition(is_wanted)?;
-            backlog.remove(position)
+            self.backlog.borrow().iter().rposition(is_wanted)
         };
         // Once the request has completed, its callback may have reused the cookie.
         let parts = self
@@ -88,8 +107,8 @@ impl Worker {
             .get(&sgl::part_of(cookie))
             .map(sgl::Batch::pending);
         let wanted = parts.map_or(cookie, |_| sgl::part_of(cookie));
-        for event in (0..parts.unwrap_or(1)).map_while(|_| take(wanted)) {
-            self.dispatch(event);
+        for position in (0..parts.unwrap_or(1)).map_while(|_| find(wanted)) {
+            self.dispatch_backlogged(position);
         }
     }
 

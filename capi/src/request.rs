@@ -146,7 +146,7 @@ impl Request {
     ///
     /// # Safety
     /// `cookie` must be the header of a request in progress, and its worker's lock must be held.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn complete(cookie: u64, outcome: Outcome) {
         let header = cookie as *mut Header;
         // SAFETY: as required above. Once the status is stored, the request is touched only if the

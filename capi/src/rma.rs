@@ -45,6 +45,7 @@ fn access(
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe {
             match operation {
                 Operation::Put => engine.put(id, data, remote, key, PutOptions::default(), cookie),

@@ -22,6 +22,7 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), params: Params) -> Result<Reply>
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe { engine.stream_send(id, data, cookie) },
     )
 }
@@ -55,6 +56,7 @@ fn receive(
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe {
             let granule = if wait_all { total_len(data) } else { element };
             engine.stream_recv(id, data, granule.max(1), cookie)

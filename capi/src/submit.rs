@@ -49,9 +49,13 @@ pub fn transfer(
         range,
         generic: false,
     };
-    submit(worker, task, params, |engine, cookie| {
-        post(engine, data, cookie)
-    })
+    submit(
+        worker,
+        task,
+        params,
+        #[inline(always)]
+        |engine, cookie| post(engine, data, cookie),
+    )
 }
 
 #[inline(never)]
@@ -107,7 +111,8 @@ pub fn submit(
         None => worker.pool.spare()?,
     };
     let posted = post(&mut worker.engine(), header as u64);
-    let start = Start {
+    // Made in each arm, or the common ones would write it to memory for the sake of the rare.
+    let start = || Start {
         worker,
         header,
         task,
@@ -119,13 +124,13 @@ pub fn submit(
         {
             // SAFETY: the task ran in this header, and no request will end it again.
             let code = unsafe { task.end(worker, header, &outcome) };
-            start.report(outcome.word, outcome.len);
+            start().report(outcome.word, outcome.len);
             code.into()
         }
-        Posted::Done(outcome) => start.complete_request(outcome),
-        Posted::Pending(id) if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => start.force(id),
+        Posted::Done(outcome) => start().complete_request(outcome),
+        Posted::Pending(id) if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => start().force(id),
         Posted::Pending(id) => {
-            start.fill_request(Some(id), true);
+            start().fill_request(Some(id), true);
             Reply(Header::handle(header))
         }
     })
@@ -175,7 +180,7 @@ impl<'a> Start<'a> {
     }
 
     /// Completes at once into a request: the caller insists on one, or may poll its own.
-    #[inline]
+    #[inline(never)]
     fn complete_request(self, outcome: Outcome) -> Reply {
         let wants_request = self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         self.report(outcome.word, outcome.len);

@@ -24,10 +24,12 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Res
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe { engine.tag_send(id, tag, data, cookie) },
     )
 }
 
+#[inline(always)]
 fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
     let id = ep.id;
     let kind = Kind::Outbound(Operation::Tag, id);
@@ -37,6 +39,7 @@ fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -
         kind,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe { engine.tag_send_sync(id, tag, data, cookie) },
     )
 }
@@ -64,6 +67,7 @@ fn receive(
         Kind::TagReceive,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe { engine.tag_recv(tag, mask, data, cookie) },
     )
 }
@@ -82,6 +86,7 @@ fn receive_probed(
         Kind::TagReceive,
         buffer,
         params,
+        #[inline(always)]
         move |engine, data, cookie| unsafe { engine.tag_recv_probed(Held(message), data, cookie) },
     )
 }
