@@ -12,7 +12,7 @@ use crate::code::{Code, Reply, Result, invalid};
 use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
-use crate::request::Kind;
+use crate::request::{Kind, Role};
 use crate::submit::{Buffer, transfer};
 use crate::worker::Worker;
 
@@ -282,11 +282,11 @@ fn send(
         params.has_flag(UCP_AM_SEND_FLAG_RNDV),
     );
     let to = ep.id;
-    let kind = Kind::Outbound(Operation::Active, to);
+    let role = Role::outbound(Operation::Active, to);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]
@@ -348,11 +348,11 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
         // SAFETY: by the contract, a handler got this descriptor.
         let message = unsafe { held_message(worker, descriptor) }
             .ok_or_else(|| invalid("the active message is not held, or was already received"))?;
-        let kind = Kind::ActiveReceive;
+        let role = Kind::ActiveReceive.into();
         // SAFETY: `transfer` passes data that outlives the operation.
         transfer(
             worker,
-            kind,
+            role,
             (buffer, count),
             params,
             #[inline(always)]

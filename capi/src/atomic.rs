@@ -124,7 +124,7 @@ unsafe fn start(
     };
     let task = match result {
         Some(range) => Task {
-            kind: Kind::Fetch,
+            role: Kind::Fetch.into(),
             range,
             generic: false,
         },

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::transmute;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
 use ucp::raw::{EndpointId, Iov, MemoryType, Operation, Outcome, RequestId};
+use ucs::slab::Key;
 
 use crate::abi::*;
 use crate::atomic::store_word;
@@ -20,21 +21,68 @@ use crate::worker::Worker;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     /// A send, put or get.
-    Outbound(Operation, EndpointId),
+    Outbound(Operation),
     /// A flush, a close, or an atomic operation without a result.
     Control,
     /// An atomic operation whose old value goes to the task's range.
     Fetch,
     TagReceive,
     ActiveReceive,
-    /// With the place for the length, should it complete at once.
-    StreamReceive(*mut usize),
+    StreamReceive,
+}
+
+/// A kind and one word about it. Unlike an enum with fields, the pair stays in two registers.
+#[derive(Clone, Copy)]
+pub struct Role {
+    pub kind: Kind,
+    /// An outbound operation's endpoint, or where a stream receive puts its length.
+    detail: u64,
+}
+
+impl Role {
+    #[inline(always)]
+    pub fn outbound(operation: Operation, to: EndpointId) -> Self {
+        Self {
+            kind: Kind::Outbound(operation),
+            detail: to.0.to_bits(),
+        }
+    }
+
+    /// With the place for the length, should the receive complete at once.
+    #[inline(always)]
+    pub fn stream_receive(len: *mut usize) -> Self {
+        Self {
+            kind: Kind::StreamReceive,
+            detail: len as u64,
+        }
+    }
+
+    #[inline(always)]
+    pub fn length_place(self) -> Option<NonNull<usize>> {
+        NonNull::new(self.detail as *mut usize).filter(|_| self.kind == Kind::StreamReceive)
+    }
+
+    fn route(self) -> Option<(Operation, EndpointId)> {
+        match self.kind {
+            Kind::Outbound(operation) => {
+                Some((operation, EndpointId(Key::from_bits(self.detail)?)))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl From<Kind> for Role {
+    #[inline(always)]
+    fn from(kind: Kind) -> Self {
+        Self { kind, detail: 0 }
+    }
 }
 
 /// What an operation is about.
 #[derive(Clone, Copy)]
 pub struct Task {
-    pub kind: Kind,
+    pub role: Role,
     /// The buffer, or an empty range if it is not contiguous.
     pub range: Iov,
     /// Whether the header's `packing` is in use.
@@ -43,10 +91,10 @@ pub struct Task {
 
 impl Task {
     #[inline(always)]
-    pub fn bare(kind: Kind) -> Self {
+    pub fn bare(role: impl Into<Role>) -> Self {
         let range = Iov { address: 0, len: 0 };
         Self {
-            kind,
+            role: role.into(),
             range,
             generic: false,
         }
@@ -63,7 +111,7 @@ impl Task {
         unsafe {
             if self.generic {
                 (*header).packing.finish();
-            } else if matches!(self.kind, Kind::Fetch) && result.is_ok() {
+            } else if self.role.kind == Kind::Fetch && result.is_ok() {
                 result = store_word(&worker.context, self.range, outcome.word);
             }
         }
@@ -158,7 +206,7 @@ impl Request {
             let (sender_tag, length) = (outcome.word, outcome.len);
             request.info.set(ucp_tag_recv_info_t { sender_tag, length });
             let (callback, user_data) = (request.callback.get(), request.user_data);
-            let (kind, info) = (request.task.kind, request.info.as_ptr());
+            let (kind, info) = (request.task.role.kind, request.info.as_ptr());
             let recycle = request.released.get() && !request.external;
             request.status.store(code, Ordering::Release);
 
@@ -168,7 +216,7 @@ impl Request {
                     Kind::TagReceive => transmute::<Completion, TagCompletion>(callback)(
                         handle, code, info, user_data,
                     ),
-                    Kind::ActiveReceive | Kind::StreamReceive(_) => {
+                    Kind::ActiveReceive | Kind::StreamReceive => {
                         transmute::<Completion, LengthCompletion>(callback)(
                             handle, code, length, user_data,
                         );
@@ -218,8 +266,8 @@ impl Request {
 
     fn describe(&self) -> String {
         let (memory, len) = (self.memory(), self.task.range.len);
-        let Kind::Outbound(operation, endpoint) = self.task.kind else {
-            return match self.task.kind {
+        let Some((operation, endpoint)) = self.task.role.route() else {
+            return match self.task.role.kind {
                 Kind::Control => "ferrux: flush, close or atomic operation".into(),
                 Kind::Fetch => "ferrux: atomic operation".into(),
                 _ => format!("ferrux: receive into {memory} memory"),
@@ -271,7 +319,7 @@ fn test(request: Handle, report: impl FnOnce(ucp_tag_recv_info_t)) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_test(request: Handle, info: Option<Out<ucp_tag_recv_info_t>>) -> Code {
     test(request, |found| {
-        if let (Kind::TagReceive, Some(info)) = (request.task.kind, info) {
+        if let (Kind::TagReceive, Some(info)) = (request.task.role.kind, info) {
             info.write(found);
         }
     })

@@ -9,7 +9,7 @@ use crate::edge::{guard_or, reply, status};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
 use crate::progress::detach;
-use crate::request::{Kind, Task};
+use crate::request::{Kind, Role, Task};
 use crate::sgl;
 use crate::submit::{Buffer, submit, transfer};
 use crate::worker::Worker;
@@ -38,11 +38,11 @@ fn access(
         return sgl::access(operation, ep, buffer, params);
     }
     let (id, key) = (ep.id, required(key)?);
-    let kind = Kind::Outbound(operation, id);
+    let role = Role::outbound(operation, id);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]

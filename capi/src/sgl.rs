@@ -13,7 +13,7 @@ use crate::code::{Reply, Result, invalid};
 use crate::edge::{Fields, field};
 use crate::endpoint::Endpoint;
 use crate::params::Params;
-use crate::request::{Kind, Request, Task};
+use crate::request::{Request, Role, Task};
 use crate::rma::required;
 use crate::submit::{Buffer, submit};
 use crate::worker::Worker;
@@ -149,7 +149,7 @@ pub fn access(
     // SAFETY: by the contract, these are the descriptors of an SGL with `count` elements.
     let (blocks, runs) = unsafe { plan(Fields::at(buffer.address()), Fields::at(remote), count) }?;
     let (worker, id, memory) = (ep.worker(), ep.id, params.memory());
-    let task = Task::bare(Kind::Outbound(operation, id));
+    let task = Task::bare(Role::outbound(operation, id));
     submit(worker, task, params, |engine, cookie| {
         let cookie = part_of(cookie);
         let (mut start, mut parts, mut result) = (0, Vec::new(), Ok(()));

@@ -8,18 +8,18 @@ use crate::datatype::{self, BYTES};
 use crate::edge::{Out, guard, guard_or, reply};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
-use crate::request::Kind;
+use crate::request::Role;
 use crate::submit::{Buffer, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), params: Params) -> Result<Reply> {
     let id = ep.id;
-    let kind = Kind::Outbound(Operation::Stream, id);
+    let role = Role::outbound(Operation::Stream, id);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]
@@ -49,11 +49,11 @@ fn receive(
 ) -> Result<Reply> {
     let (id, wait_all) = (ep.id, params.has_flag(UCP_STREAM_RECV_FLAG_WAITALL));
     let element = datatype::element_size(params.datatype().unwrap_or(BYTES)).unwrap_or(1);
-    let kind = Kind::StreamReceive(len);
+    let role = Role::stream_receive(len);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]

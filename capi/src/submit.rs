@@ -9,7 +9,7 @@ use crate::code::{Code, Reply, Result, invalid};
 use crate::datatype::{self, BYTES, Packing};
 use crate::params::Params;
 use crate::pool::Header;
-use crate::request::{Kind, Request, Task};
+use crate::request::{Kind, Request, Role, Task};
 use crate::worker::Worker;
 
 /// The address of a buffer that the caller lends to an operation. By the contract, it fits the
@@ -29,7 +29,7 @@ impl Buffer {
 #[inline(always)]
 pub fn transfer(
     worker: &Worker,
-    kind: Kind,
+    role: Role,
     (buffer, count): (Buffer, usize),
     params: Params,
     post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
@@ -37,7 +37,7 @@ pub fn transfer(
     let size = datatype::element_size(params.datatype().unwrap_or(BYTES));
     let Some(len) = size.and_then(|size| size.checked_mul(count)) else {
         // A copy, so that the common path need not keep the closure in memory.
-        return transfer_pieces(worker, kind, (buffer, count), params, &{ post });
+        return transfer_pieces(worker, role, (buffer, count), params, &{ post });
     };
     let range = Iov {
         address: buffer.0,
@@ -45,7 +45,7 @@ pub fn transfer(
     };
     let data = Data::Contiguous(range, params.memory());
     let task = Task {
-        kind,
+        role,
         range,
         generic: false,
     };
@@ -61,12 +61,12 @@ pub fn transfer(
 #[inline(never)]
 fn transfer_pieces(
     worker: &Worker,
-    kind: Kind,
+    role: Role,
     (buffer, count): (Buffer, usize),
     params: Params,
     post: &dyn Fn(&mut Engine, Data, u64) -> Posted,
 ) -> Result<Reply> {
-    let (datatype, mut task) = (params.datatype().unwrap_or(BYTES), Task::bare(kind));
+    let (datatype, mut task) = (params.datatype().unwrap_or(BYTES), Task::bare(role));
     match datatype::class(datatype) {
         UCP_DATATYPE_IOV => {
             let data = Data::Scattered(datatype::iov_list(buffer.0, count)?, params.memory());
@@ -75,7 +75,8 @@ fn transfer_pieces(
             })
         }
         UCP_DATATYPE_GENERIC => {
-            let packs = matches!(kind, Kind::Outbound(operation, _) if operation != Operation::Get);
+            let packs =
+                matches!(role.kind, Kind::Outbound(operation) if operation != Operation::Get);
             let _lock = worker.lock();
             // SAFETY: by the contract, the datatype and the buffer outlive the operation.
             let packing = unsafe { Packing::start(datatype, buffer.0, count, !packs) }?;
@@ -168,12 +169,12 @@ impl<'a> Start<'a> {
         let info = || self.params.recv_info().filter(|info| !info.is_null());
         // SAFETY: by the contract, these places are writable, with the operation's type.
         unsafe {
-            match self.task.kind {
+            match self.task.role.kind {
                 Kind::TagReceive if let Some(info) = info() => {
                     *info.cast() = ucp_tag_recv_info_t { sender_tag, length };
                 }
                 Kind::ActiveReceive if let Some(info) = info() => *info.cast() = length,
-                Kind::StreamReceive(place) if !place.is_null() => *place = length,
+                _ if let Some(place) = self.task.role.length_place() => place.write(length),
                 _ => {}
             }
         }
@@ -199,7 +200,7 @@ impl<'a> Start<'a> {
     #[cold]
     #[inline(never)]
     fn force(self, id: RequestId) -> Reply {
-        if matches!(self.task.kind, Kind::TagReceive | Kind::ActiveReceive) {
+        if matches!(self.task.role.kind, Kind::TagReceive | Kind::ActiveReceive) {
             // These were given their message: canceling would lose it, and its sender may be idle.
             self.fill_request(Some(id), true);
             return Reply(Header::handle(self.header));
@@ -215,7 +216,7 @@ impl<'a> Start<'a> {
         let (code, info) = (self.worker.wait_for(request), request.info());
         request.release();
         self.report(info.sender_tag, info.length);
-        let has_bytes = matches!(self.task.kind, Kind::StreamReceive(_)) && info.length != 0;
+        let has_bytes = self.task.role.kind == Kind::StreamReceive && info.length != 0;
         match code.0 {
             UCS_ERR_CANCELED if has_bytes => Code::OK.into(),
             UCS_ERR_CANCELED => Code(UCS_ERR_NO_RESOURCE).into(),

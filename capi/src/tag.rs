@@ -10,18 +10,18 @@ use crate::code::{Code, Reply, Result, invalid};
 use crate::edge::{Out, guard_or, reply};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
-use crate::request::Kind;
+use crate::request::{Kind, Role};
 use crate::submit::{Buffer, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
     let id = ep.id;
-    let kind = Kind::Outbound(Operation::Tag, id);
+    let role = Role::outbound(Operation::Tag, id);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]
@@ -32,11 +32,11 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Res
 #[inline(always)]
 fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
     let id = ep.id;
-    let kind = Kind::Outbound(Operation::Tag, id);
+    let role = Role::outbound(Operation::Tag, id);
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         ep.worker(),
-        kind,
+        role,
         buffer,
         params,
         #[inline(always)]
@@ -64,7 +64,7 @@ fn receive(
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         worker,
-        Kind::TagReceive,
+        Kind::TagReceive.into(),
         buffer,
         params,
         #[inline(always)]
@@ -83,7 +83,7 @@ fn receive_probed(
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         worker,
-        Kind::TagReceive,
+        Kind::TagReceive.into(),
         buffer,
         params,
         #[inline(always)]

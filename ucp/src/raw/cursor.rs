@@ -253,7 +253,7 @@ impl Cursor {
 
     /// Copies from the buffer and advances. Only a packer may fill less than all of `into`, and
     /// then only before its last bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, context: &Context, into: &mut [u8]) -> Result<usize, Status> {
         let (Shape::Contiguous(address), MemoryType::Host) = (&self.shape, self.memory) else {
             return self.gather(context, into);
@@ -261,7 +261,7 @@ impl Cursor {
         let count = into.len().min(self.left());
         // SAFETY: the source is within a buffer that is readable by the promise of `new`.
         unsafe {
-            ptr::copy(
+            copy(
                 (address + self.offset) as *const u8,
                 into.as_mut_ptr(),
                 count,

@@ -105,7 +105,7 @@ impl Engine {
     }
 
     /// Appends bytes to the endpoint's stream.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn stream_send(&mut self, to: EndpointId, data: Data, cookie: u64) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
@@ -114,6 +114,7 @@ impl Engine {
 
     /// Receives a non-zero multiple of `granule` bytes; the buffer's length waits for all of it.
     /// At the stream's end it fails with [`Status::ConnectionReset`], and the bytes so far.
+    #[inline(always)]
     pub unsafe fn stream_recv(
         &mut self,
         from: EndpointId,
@@ -127,7 +128,7 @@ impl Engine {
     }
 
     /// Writes to a peer's region.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn put(
         &mut self,
         to: EndpointId,
@@ -139,11 +140,11 @@ impl Engine {
     ) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
-        self.access(to.0, Verb::Put(options), cursor, remote, key, cookie)
+        self.transfer(to.0, Verb::Put(options), cursor, remote, key, cookie)
     }
 
     /// Reads from a peer's region.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn get(
         &mut self,
         from: EndpointId,
@@ -154,7 +155,7 @@ impl Engine {
     ) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
-        self.access(from.0, Verb::Get, cursor, remote, key, cookie)
+        self.transfer(from.0, Verb::Get, cursor, remote, key, cookie)
     }
 
     /// Writes many blocks as one request. If any is out of range, none is touched.

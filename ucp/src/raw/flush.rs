@@ -178,6 +178,12 @@ impl Core {
         }
     }
 
+    /// Whether every fence so far is known to be behind an endpoint.
+    #[inline(always)]
+    pub fn is_past_fences(&self, waits: &Waits) -> bool {
+        waits.fences == self.fences && waits.barrier.is_none_or(|it| !self.requests.contains(it))
+    }
+
     /// Whether a new access must wait in the queue for those before the last fence.
     #[inline]
     pub fn is_fenced(&mut self, to: Key) -> bool {

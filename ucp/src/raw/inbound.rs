@@ -150,7 +150,7 @@ impl Core {
             id::TAG_LONG => return self.long_tag_arrived(from, word, bytes),
             id::TAG_OFFER => return self.tag_offered(from, word, bytes),
             id::ACTIVE_LONG => return self.long_active_arrived(from, word, bytes),
-            id::STREAM => return self.receive(from, Target::Stream, word, bytes),
+            id::STREAM => return self.stream_arrived(from, word, bytes),
             id::DATA => return self.data_arrived(from, word, bytes),
             id::PUT => return self.put_arrived(from, word, bytes),
             id::ACTIVE_OFFER => self.active_offered(from, word, bytes)?,

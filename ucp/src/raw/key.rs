@@ -73,7 +73,7 @@ impl KeyFields {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn permit_atomic(&self, address: u64, atomic: Atomic) -> Result<usize, Status> {
         let width = u64::from(atomic.width);
         if width != 4 && width != 8 {
@@ -194,7 +194,7 @@ impl RemoteKey {
     }
 
     /// Fails if the region is known to be unmapped.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self) -> Result<(), Status> {
         let entry = self
             .0
@@ -218,7 +218,7 @@ impl RemoteKey {
     }
 
     /// Copies the cursor's next `len` bytes to or from a mapped region.
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy(
         &self,
         context: &Context,
@@ -247,7 +247,7 @@ impl RemoteKey {
     }
 
     /// Applies an atomic operation to a mapped region.
-    #[inline]
+    #[inline(always)]
     pub(super) fn apply(&self, remote: u64, atomic: Atomic) -> Result<u64, Status> {
         let offset = self.0.fields.permit_atomic(remote, atomic)?;
         let mapped = self.0.mapped.as_ref().ok_or(Status::Unreachable)?;

@@ -109,7 +109,7 @@ impl Mapping {
 ///
 /// # Safety
 /// `address` must be a writable, aligned word of `atomic.width` bytes, which is 4 or 8.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn apply(address: usize, atomic: Atomic) -> u64 {
     macro_rules! on {
         ($word:ty) => {{

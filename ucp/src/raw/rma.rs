@@ -124,7 +124,7 @@ impl Access {
 
 impl Engine {
     /// Starts an atomic operation. The word's old value is the outcome's `word`.
-    #[inline]
+    #[inline(always)]
     pub fn atomic(
         &mut self,
         to: EndpointId,
@@ -133,6 +133,14 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Posted {
+        if self.reaches_at_once(to.0, key) {
+            let found = key.apply(remote, atomic);
+            return Posted::Done(Outcome {
+                result: found.map(drop),
+                len: 0,
+                word: found.unwrap_or(0),
+            });
+        }
         self.access(
             to.0,
             Verb::Atomic(atomic),
@@ -143,7 +151,54 @@ impl Engine {
         )
     }
 
+    /// Whether nothing stands between an access and the mapped region of its key. If in doubt,
+    /// [`access`](Self::access) works out what does.
     #[inline(always)]
+    fn reaches_at_once(&self, to: Key, key: &RemoteKey) -> bool {
+        key.is_mapped()
+            && self.core.endpoints.get(to).is_some_and(|endpoint| {
+                let owner = key.fields().context;
+                endpoint.usable().is_ok()
+                    && (endpoint.peer.as_ref()).is_some_and(|peer| peer.context == owner)
+                    && self.core.is_past_fences(&endpoint.waits)
+            })
+            && key.check().is_ok()
+    }
+
+    /// A put or get of one buffer.
+    #[inline(always)]
+    pub(super) fn transfer(
+        &mut self,
+        to: Key,
+        verb: Verb,
+        mut cursor: Cursor,
+        remote: u64,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Posted {
+        let len = cursor.len();
+        if cursor.whole().is_some()
+            && len > 0
+            && verb.notifies().is_none()
+            && self.reaches_at_once(to, key)
+        {
+            let result = key.copy(
+                &self.core.context,
+                &mut cursor,
+                verb.direction(),
+                remote,
+                len,
+            );
+            return Posted::Done(Outcome {
+                result,
+                len: cursor.offset(),
+                word: 0,
+            });
+        }
+        self.access(to, verb, cursor.moved(), remote, key, cookie)
+    }
+
+    #[inline(never)]
     pub(super) fn access(
         &mut self,
         to: Key,
@@ -186,7 +241,6 @@ impl Engine {
         )
     }
 
-    #[inline(never)]
     fn post_access(
         &mut self,
         to: Key,

@@ -4,17 +4,23 @@ use std::collections::VecDeque;
 
 use ucs::Status;
 use ucs::slab::{Key, Slab};
+use uct::Flow;
 
 use super::cursor::Cursor;
 use super::engine::{Core, Engine};
 use super::flush::Duty;
 use super::held::{Envelope, Message, Place, Source};
+use super::inbound::Target;
 use super::request::{Op, Request, Step};
 use super::wire::id;
-use super::{EndpointId, Held, Iov, Outcome, Posted};
+use super::{EndpointId, Held, Iov, Outcome, Posted, RequestId};
 
 /// Long sends go in pieces of this size, between which a throttle takes effect.
 const PIECE: usize = 1 << 20;
+/// Small pieces that no receive waits for are gathered in chunks of this size.
+const CHUNK: usize = 1000;
+/// Copying this much aside costs less than a request and a progress call for each piece.
+const SMALL: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Stream {
@@ -54,6 +60,7 @@ impl Stream {
 }
 
 impl Engine {
+    #[inline(always)]
     pub(super) fn post_stream_send(&mut self, to: Key, mut cursor: Cursor, cookie: u64) -> Posted {
         let len = cursor.len();
         if let Some(bytes) = cursor.whole().filter(|_| len > 0)
@@ -61,8 +68,12 @@ impl Engine {
         {
             return self.short_sent(to, sent, cookie);
         }
+        self.queue_stream_send(to, cursor.moved(), cookie)
+    }
+
+    fn queue_stream_send(&mut self, to: Key, cursor: Cursor, cookie: u64) -> Posted {
         let usable = self.core.usable(to).map(drop);
-        if usable.is_err() || len == 0 {
+        if usable.is_err() || cursor.len() == 0 {
             return usable.into();
         }
         let request = Request::new(
@@ -77,6 +88,7 @@ impl Engine {
         self.launch(key, |_| {})
     }
 
+    #[inline(always)]
     pub(super) fn post_stream_receive(
         &mut self,
         from: Key,
@@ -108,10 +120,14 @@ impl Engine {
             });
         }
         let op = Op::StreamReceive { granule };
-        let mut request = Request::new(Some(cookie), op, Step::Posted, cursor);
-        request.outcome.len = waiting;
+        let request = Request::new(Some(cookie), op, Step::Posted, cursor);
         let key = self.core.enlist(from, request, Duty::empty());
-        self.core.endpoints[from].stream.receives.push_back(key);
+        self.core.requests[key].outcome.len = waiting;
+        let endpoint = &mut self.core.endpoints[from];
+        endpoint.stream.receives.push_back(key);
+        if endpoint.status.is_ok() && !endpoint.peer_done && !endpoint.throttling {
+            return Posted::Pending(RequestId(key));
+        }
         self.launch(key, |engine| match engine.core.stream_status(from) {
             Ok(()) => engine.core.want_stream(from),
             Err(cause) => engine.core.end_stream_receives(from, cause),
@@ -214,6 +230,17 @@ impl Core {
         }
     }
 
+    /// A piece of `len` bytes starts with `first`.
+    #[inline]
+    pub fn stream_arrived(&mut self, from: Key, len: u64, first: &[u8]) -> Result<Flow, Status> {
+        if len > SMALL as u64 || len != first.len() as u64 || self.endpoints[from].inbound.left > 0
+        {
+            return self.receive(from, Target::Stream, len, first);
+        }
+        self.stream_bytes(from, first).map(|()| Flow::Continue)
+    }
+
+    #[inline]
     pub fn stream_bytes(&mut self, from: Key, mut bytes: &[u8]) -> Result<(), Status> {
         self.endpoints[from].stream.asked = false;
         while !bytes.is_empty() {
@@ -247,6 +274,15 @@ impl Core {
             self.want_stream(from);
             return Ok(());
         }
+        if let Some(&last) = self.endpoints[from].stream.chunks.back()
+            && let last = &mut self.held[last]
+            && last.room().len() >= bytes.len()
+        {
+            last.fill(bytes);
+            last.len += bytes.len();
+            self.report_readable(from);
+            return Ok(());
+        }
         let envelope = Envelope {
             from,
             word: 0,
@@ -254,7 +290,7 @@ impl Core {
             ack: 0,
             place: Place::Claimed,
         };
-        let chunk = self.hold(envelope, Source::Eager(0), bytes.len(), None)?;
+        let chunk = self.hold(envelope, Source::Eager(0), bytes.len().max(CHUNK), None)?;
         self.held[chunk].fill(bytes);
         self.endpoints[from].stream.chunks.push_back(chunk);
         self.report_readable(from);
