@@ -46,6 +46,8 @@ pub struct Worker {
     last_event: Instant,
     last_tick: Instant,
     armed: bool,
+    /// Whether the last progress call found nothing.
+    idle: bool,
 }
 
 impl Worker {
@@ -63,6 +65,7 @@ impl Worker {
             last_event: now,
             last_tick: now,
             armed: false,
+            idle: false,
         })
     }
 
@@ -91,12 +94,16 @@ impl Worker {
         Ok(id)
     }
 
-    /// Polls every interface once, and returns the number of events.
+    /// Polls the interfaces, and returns the number of events. If that is 0, it polled them all.
     #[inline]
     pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let (mut events, mut watch) = (0, false);
         for iface in &mut self.ifaces {
             let activity = iface.progress(sink);
+            // The first event after a quiet spell is being waited for. The next call polls them all.
+            if activity.events > 0 && std::mem::take(&mut self.idle) {
+                return activity.events;
+            }
             events += activity.events;
             watch |= activity.watch;
         }
@@ -104,6 +111,7 @@ impl Worker {
         if self.countdown == 0 {
             events += self.keep_time(watch, sink);
         }
+        self.idle = events == 0;
         events
     }
 

@@ -142,7 +142,12 @@ impl Request {
             endpoint,
             order,
             duties,
-            outcome: Outcome::OK,
+            // A copy of `Outcome::OK` would go through the stack.
+            outcome: Outcome {
+                result: Ok(()),
+                len: 0,
+                word: 0,
+            },
             owned,
         }
     }
@@ -157,7 +162,18 @@ impl Core {
     /// Adds a request that fails with `endpoint`, and that these kinds of flush wait for.
     #[inline(always)]
     pub fn enlist(&mut self, endpoint: Key, request: Request, duties: Duty) -> Key {
-        let (key, order) = (self.requests.insert_with(|| request), self.next_order());
+        self.enlist_with(endpoint, duties, || request)
+    }
+
+    /// The same, for a request that is built in its place.
+    #[inline(always)]
+    pub fn enlist_with(
+        &mut self,
+        endpoint: Key,
+        duties: Duty,
+        request: impl FnOnce() -> Request,
+    ) -> Key {
+        let (key, order) = (self.requests.insert_with(request), self.next_order());
         let request = &mut self.requests[key];
         (request.endpoint, request.order, request.duties) = (Some(endpoint), order, duties);
         let endpoint = &mut self.endpoints[endpoint];

@@ -88,9 +88,10 @@ impl Engine {
 
     #[inline(never)]
     fn await_drain(&mut self, to: Key, cookie: u64) -> RequestId {
-        let op = Op::StreamSend { started: true };
-        let request = Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY);
-        let key = self.core.enlist(to, request, Duty::MESSAGE);
+        let key = self.core.enlist_with(to, Duty::MESSAGE, || {
+            let op = Op::StreamSend { started: true };
+            Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY)
+        });
         self.core.endpoints[to].draining.push(key);
         self.rouse();
         RequestId(key)
@@ -113,9 +114,9 @@ impl Engine {
         if let Some(bytes) = cursor.whole()
             && let Some(sent) = self.send_short(to, id::TAG_LONG, tag, [lead.as_bytes(), bytes])
         {
-            let request =
-                Request::new(Some(cookie), Op::Send(send()), Step::Sending, Cursor::EMPTY);
-            let key = self.core.enlist(to, request, Duty::MESSAGE);
+            let key = self.core.enlist_with(to, Duty::MESSAGE, || {
+                Request::new(Some(cookie), Op::Send(send()), Step::Sending, Cursor::EMPTY)
+            });
             self.core.message_sent(to, key, id::TAG_LONG, sent);
             self.settle();
             return Posted::Pending(RequestId(key));

@@ -7,7 +7,7 @@ use crate::bench::{Bench, turns};
 use crate::case::{Case, Operation, Role};
 use crate::meter::Meter;
 use crate::port::{Buffers, ProtocolPort};
-use crate::wait::Wait;
+use crate::wait::Patience;
 
 const TAG: u64 = 0x7e57;
 
@@ -25,11 +25,11 @@ impl Bench for ProtocolBench<'_> {
     fn agree(&mut self, word: u64) -> Result<u64> {
         self.port.signal(word)?;
         // A server cannot tell how long the client has to go. A client that stalls gives up.
-        let wait = match self.role {
-            Role::Server => Wait::endless(),
-            _ => Wait::brief(),
+        let patience = match self.role {
+            Role::Server => Patience::Endless,
+            _ => Patience::Brief,
         };
-        Ok(self.port.hear(wait)?.max(word))
+        Ok(self.port.hear(patience)?.max(word))
     }
 
     fn pass(&mut self, iterations: u64, meter: &mut Meter<'_>) -> Result<()> {
@@ -91,7 +91,7 @@ impl ProtocolBench<'_> {
         // The client's clock runs until the server has everything.
         match self.role {
             _ if ping_pong || !operation.is_message() => Ok(()),
-            Role::Client => self.port.hear(Wait::brief()).map(drop),
+            Role::Client => self.port.hear(Patience::Brief).map(drop),
             Role::Server => self.port.signal(0),
             Role::Alone => Ok(()),
         }
@@ -143,7 +143,7 @@ impl ProtocolBench<'_> {
                 self.await_receives()
             }
             // A put into shared memory wakes nobody, so this wait never sleeps.
-            Operation::Put => self.port.wait_with(Wait::brief(), false, |port| {
+            Operation::Put => self.port.wait_with(Patience::Brief, false, |port| {
                 Ok(port.buffers().recv.mark(slot)? == mark)
             }),
             _ => {

@@ -9,30 +9,28 @@ use crate::control::Alarm;
 /// More empty polls than a small message's round trip takes.
 const POLLS_BETWEEN_CHECKS: u32 = 2048;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// For something that must come soon.
+    Brief,
+    /// For as long as the peer lives: the target of puts and gets sees nothing of them.
+    Endless,
+}
+
 /// The state of one wait.
 pub struct Wait {
     polls: u32,
     quiet_since: Option<Instant>,
-    times_out: bool,
+    patience: Patience,
 }
 
 impl Wait {
-    /// For something that must come soon.
     #[inline(always)]
-    pub fn brief() -> Self {
+    pub fn new(patience: Patience) -> Self {
         Self {
             polls: 0,
             quiet_since: None,
-            times_out: true,
-        }
-    }
-
-    /// For as long as the peer lives: the target of puts and gets sees nothing of them.
-    pub fn endless() -> Self {
-        let times_out = false;
-        Self {
-            times_out,
-            ..Self::brief()
+            patience,
         }
     }
 
@@ -56,7 +54,7 @@ impl Wait {
         alarm.check()?;
         let quiet = self.quiet_since.get_or_insert_with(Instant::now).elapsed();
         ensure!(
-            !self.times_out || quiet < alarm.timeout,
+            self.patience == Patience::Endless || quiet < alarm.timeout,
             "nothing happened for {:?}; UCX_LOG_LEVEL=info may show why, and --timeout waits longer",
             alarm.timeout
         );

@@ -14,7 +14,7 @@ use ucp::raw::{
 use super::Buffers;
 use crate::case::{Case, Operation};
 use crate::control::{Alarm, Contact};
-use crate::wait::Wait;
+use crate::wait::{Patience, Wait};
 
 const ACTIVE_ID: u16 = 1;
 /// Signals carry their value in the tag, below this bit.
@@ -270,26 +270,27 @@ impl ProtocolPort {
         self.wait(|port| Ok(port.tally.sending == 0))
     }
 
-    pub fn hear(&mut self, wait: Wait) -> Result<u64> {
+    pub fn hear(&mut self, patience: Patience) -> Result<u64> {
         // SAFETY: no bytes are written.
         let posted = unsafe { engine!(self.tag_recv(SIGNAL, SIGNAL, nothing(), HEAR)) };
         self.posted(HEAR, posted)?;
-        self.wait_with(wait, self.case.sleep, |port| Ok(port.heard.is_some()))?;
+        self.wait_with(patience, self.case.sleep, |port| Ok(port.heard.is_some()))?;
         Ok(self.heard.take().unwrap_or_default())
     }
 
     #[inline(always)]
     pub fn wait(&mut self, done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
-        self.wait_with(Wait::brief(), self.case.sleep, done)
+        self.wait_with(Patience::Brief, self.case.sleep, done)
     }
 
     #[inline(always)]
     pub fn wait_with(
         &mut self,
-        mut wait: Wait,
+        patience: Patience,
         sleep: bool,
         mut done: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<()> {
+        let mut wait = Wait::new(patience);
         while !done(self)? {
             let events = self.progress()?;
             if sleep && events == 0 {

@@ -10,7 +10,7 @@ use uct::{Block, Caps, Flow, IfaceId, Link, MemoryDomain, Message, Sent, Sink, T
 use super::Buffers;
 use crate::case::{Case, Layout, Operation};
 use crate::control::{Alarm, Contact};
-use crate::wait::Wait;
+use crate::wait::{Patience, Wait};
 
 /// The part of a message's size that travels as its header word.
 const WORD: usize = 8;
@@ -262,7 +262,7 @@ impl TransportPort {
 
     #[inline(always)]
     pub fn wait(&mut self, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
-        let mut wait = Wait::brief();
+        let mut wait = Wait::new(Patience::Brief);
         while !done(self)? {
             let events = self.progress()?;
             wait.polled(events, &self.alarm)?;
