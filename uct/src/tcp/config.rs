@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ucs::config::{AllowList, Auto, Bandwidth, Count, PortRange, Size, Time};
+use ucs::config::{Auto, Bandwidth, Count, PortRange, Size, Time};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The kernel counts its probes in seconds, so it cannot keep to a shorter time-out.
@@ -24,15 +24,6 @@ ucs::config_enum! {
 impl Family {
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-}
-
-ucs::config_table! {
-    /// Network devices
-    pub struct DevicesConfig {
-        prefix: "",
-        /// The network devices to use, such as `eth0,mlx5_0:1`, `eth[0-3]` or `^docker0`.
-        NET_DEVICES => net_devices: AllowList = "all",
     }
 }
 

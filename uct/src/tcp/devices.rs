@@ -11,6 +11,7 @@ use ucs::config::AllowList;
 use ucs::{Error, Result, Status};
 
 use super::config::Family;
+use crate::net_devices::{allows, matches};
 
 /// Virtual devices often state no speed.
 const ASSUMED_GIGABITS: u16 = 10;
@@ -72,11 +73,11 @@ impl Device {
 pub fn choose(wanted: &AllowList, families: &[Family]) -> Result<Vec<Device>> {
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::os("list network devices", cause))?;
     let all: Vec<Device> = all.into_iter().filter_map(Device::from_system).collect();
-    let selects = |patterns: &[String], device: &Device| {
-        (patterns.iter()).any(|pattern| matches(pattern, &device.name))
-    };
     if let AllowList::Only(patterns) = wanted {
-        let exists = |pattern: &str| all.iter().any(|device| matches(pattern, &device.name));
+        let exists = |pattern: &str| {
+            all.iter()
+                .any(|device| matches(pattern, &device.name, None))
+        };
         if let Some(name) = patterns.iter().find(|name| !exists(name) && !is_rdma(name)) {
             let message = format!(
                 "UCX_NET_DEVICES names {name:?}, but no such device is up and has an address; \
@@ -90,11 +91,7 @@ pub fn choose(wanted: &AllowList, families: &[Family]) -> Result<Vec<Device>> {
     let rank = |ip| families.iter().position(|&family| family == Family::of(ip));
     let mut chosen: Vec<Device> = Vec::new();
     for mut device in all {
-        let allowed = match wanted {
-            AllowList::All => true,
-            AllowList::Only(patterns) => selects(patterns, &device),
-            AllowList::Except(patterns) => !selects(patterns, &device),
-        };
+        let allowed = allows(wanted, &device.name, None);
         let repeats = |other: &Device| {
             other.name == device.name && Family::of(other.ip) == Family::of(device.ip)
         };
@@ -130,39 +127,5 @@ fn speed(name: &str) -> Option<u16> {
 fn is_rdma(pattern: &str) -> bool {
     let entries = Path::new("/sys/class/infiniband").read_dir();
     let mut entries = entries.into_iter().flatten().flatten();
-    entries.any(|entry| matches(pattern, &entry.file_name().to_string_lossy()))
-}
-
-/// Whether `name` fits `eth0`, `eth0:1` or `eth[0-3]`, in any case.
-fn matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (pattern.to_lowercase(), name.to_lowercase());
-    let fits = |pattern: &str| pattern == name || in_range(pattern, &name) == Some(true);
-    fits(&pattern) || (pattern.rsplit_once(':')).is_some_and(|(device, _port)| fits(device))
-}
-
-fn in_range(pattern: &str, name: &str) -> Option<bool> {
-    let (prefix, rest) = pattern.split_once('[')?;
-    let (range, suffix) = rest.split_once(']')?;
-    let (first, last) = range.split_once('-')?;
-    let number: u32 = name
-        .strip_prefix(prefix)?
-        .strip_suffix(suffix)?
-        .parse()
-        .ok()?;
-    Some((first.parse().ok()?..=last.parse().ok()?).contains(&number))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::matches;
-
-    #[test]
-    fn names_take_ports_ranges_and_any_case() {
-        for pattern in ["eth2", "ETH2", "eth2:1", "eth[0-3]", "eth[2-2]:1"] {
-            assert!(matches(pattern, "eth2"), "{pattern}");
-        }
-        for pattern in ["eth", "eth22", "eth[3-9]", "eth[0-3]x", "eth[", "eth[a-b]"] {
-            assert!(!matches(pattern, "eth2"), "{pattern}");
-        }
-    }
+    entries.any(|entry| matches(pattern, &entry.file_name().to_string_lossy(), None))
 }

@@ -25,8 +25,9 @@ use std::sync::Arc;
 use ucs::Result;
 use ucs::config::{Settings, Table};
 
-use self::config::{DevicesConfig, TcpConfig};
+use self::config::TcpConfig;
 use self::devices::{Device, Host};
+use crate::net_devices::DevicesConfig;
 use crate::{Component, Evidence, Iface, IfaceEnv, MemoryDomain};
 
 /// The transport's line in the registry.

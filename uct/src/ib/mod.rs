@@ -1,0 +1,17 @@
+//! Transports on InfiniBand and RoCE, through libibverbs, which is loaded at run time.
+//!
+//! A [`device`] has [`port`]s, and each transport has a memory domain for each port. The protocols
+//! are generic over a [`queue`] layer, of which [`verbs`] suits every device.
+
+#![allow(dead_code, unused_imports)]
+
+mod buffers;
+mod config;
+mod device;
+mod objects;
+mod path;
+mod place;
+mod port;
+mod queue;
+mod sys;
+mod verbs;
