@@ -26,6 +26,9 @@ const SPINNING: Duration = Duration::from_micros(20);
 pub struct IfaceId(u8);
 
 impl IfaceId {
+    #[cfg(test)]
+    pub(crate) const FIRST: Self = Self(0);
+
     /// How many interfaces were opened before it.
     #[inline]
     pub fn index(self) -> usize {

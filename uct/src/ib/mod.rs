@@ -13,5 +13,7 @@ mod path;
 mod place;
 mod port;
 mod queue;
+mod reliable;
 mod sys;
+mod ud;
 mod verbs;

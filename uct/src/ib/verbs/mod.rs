@@ -1,8 +1,10 @@
 //! The queue layer that goes through libibverbs, and so suits every device.
 
+mod datagrams;
 pub mod receiver;
 mod reliable;
 
+pub use datagrams::VerbsDatagrams;
 pub use reliable::VerbsQueues;
 
 use super::queue::Span;

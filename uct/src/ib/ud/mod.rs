@@ -1,0 +1,3 @@
+//! Messages over unreliable datagrams: one queue pair serves every peer.
+
+pub mod queue;
