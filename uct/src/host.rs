@@ -3,7 +3,7 @@
 // Calls `getsockopt`: rustix's wrapper cannot hold the pid 0 of a peer in another pid namespace.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -21,6 +21,11 @@ impl Host {
         let id = u128::from_str_radix(&text.trim().replace('-', ""), 16)
             .map_err(|_| Error::new(Status::Io, format!("{PATH} holds no identifier")))?;
         Ok(Self(id.to_le_bytes()))
+    }
+
+    pub fn digest(self) -> u64 {
+        let id = u128::from_le_bytes(self.0);
+        (id ^ id >> 64) as u64
     }
 
     pub fn check_same(self, peer: Self) -> Result<()> {
@@ -41,12 +46,13 @@ pub(crate) fn namespace(kind: &str) -> u64 {
 }
 
 /// The user at the other end of a Unix socket.
-pub(crate) fn peer_user(socket: &OwnedFd) -> Option<u32> {
+pub(crate) fn peer_user(socket: impl AsFd) -> Option<u32> {
     let mut peer = libc::ucred {
         pid: 0,
         uid: 0,
         gid: 0,
     };
+    let socket = socket.as_fd();
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let (level, option, value) = (libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast());
     // SAFETY: the value has the option's type, and `len` is its size.

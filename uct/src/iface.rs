@@ -192,6 +192,12 @@ pub trait Iface: Send {
         Err(Status::Unsupported)
     }
 
+    /// Keeps every peer from starting to write to this process through this interface, for good.
+    /// Returns whether the link's peer is known to have no write under way either.
+    fn shut_out(&mut self, _link: Link) -> bool {
+        false
+    }
+
     /// Whether a transfer between the memory behind `key` and the address `local` is much
     /// cheaper if the peer issues it. The two ends never both say so.
     fn defers_to_peer(&self, _link: Link, _key: &[u8], _local: usize) -> bool {

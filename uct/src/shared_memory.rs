@@ -16,11 +16,13 @@ use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::Worker;
+use crate::private::PrivateRange;
 
 /// A whole shared file in this process's address space.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    private: Option<PrivateRange>,
 }
 
 // SAFETY: the mapping belongs to no thread, and its safe view is atomic.
@@ -58,7 +60,21 @@ impl Mapping {
         let start = unsafe { mm::mmap(ptr::null_mut(), len.max(1), rights, shared, file, 0) }
             .map_err(|cause| Error::os(format_args!("map {len} bytes of shared memory"), cause))?;
         let start = NonNull::new(start.cast()).ok_or(Status::NoMemory)?;
-        Ok(Self { start, len })
+        let private = None;
+        Ok(Self {
+            start,
+            len,
+            private,
+        })
+    }
+
+    /// Gives forked children zeros of their own in its place.
+    pub fn private(mut self) -> Self {
+        let address = self.start.as_ptr().expose_provenance();
+        // SAFETY: `drop` ends this before it unmaps, and other processes can change any byte anyway.
+        self.private
+            .get_or_insert_with(|| unsafe { PrivateRange::new(address, self.len.max(1)) });
+        self
     }
 
     #[inline]
@@ -75,6 +91,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.private = None;
         // SAFETY: this is the range that `open` mapped, and every borrow of it has ended.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len.max(1)) };
     }
@@ -153,6 +170,12 @@ impl SharedMemory {
             handle,
             _file: None,
         })
+    }
+
+    /// Gives forked children zeros of their own in its place.
+    pub fn private(self) -> Self {
+        let mapping = self.mapping.private();
+        Self { mapping, ..self }
     }
 
     /// What [`open`](Self::open) needs. It works until the creator drops the memory.

@@ -60,6 +60,9 @@ pub trait Sink {
     /// A queued one-sided transfer ended. This comes exactly once, also after its link closed.
     fn completed(&mut self, cookie: u64, result: Result<(), Status>);
 
+    /// Tells, for people, what was tried for a link that is about to be reported as closed.
+    fn remark(&mut self, _token: u64, _text: &str) {}
+
     /// The link broke, or the peer closed it. Everything that the peer sent has been delivered,
     /// and the link no longer exists.
     fn closed(&mut self, token: u64, cause: Status);

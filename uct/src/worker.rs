@@ -51,6 +51,7 @@ pub struct Worker {
     armed: bool,
     /// Whether the last progress call found nothing.
     idle: bool,
+    process: u32,
 }
 
 impl Worker {
@@ -69,6 +70,7 @@ impl Worker {
             last_tick: now,
             armed: false,
             idle: false,
+            process: std::process::id(),
         })
     }
 
@@ -83,6 +85,16 @@ impl Worker {
     /// The identity that its interfaces were given.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Whether this is a forked child's copy, which is only good for dropping.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    /// The same number in every process that runs under one boot of one kernel.
+    pub fn host() -> Result<u64> {
+        crate::host::Host::this().map(crate::host::Host::digest)
     }
 
     /// Adds the domain's interface.
@@ -193,6 +205,15 @@ impl Worker {
     /// A handle that ends this worker's sleep.
     pub fn waker(&self) -> Waker {
         self.reactor.waker()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The interfaces' files, queues and devices are still the parent's.
+        if self.is_inherited() {
+            std::mem::forget(std::mem::take(&mut self.ifaces));
+        }
     }
 }
 

@@ -3,11 +3,10 @@
 // Implements one-sided transfers.
 #![allow(unsafe_code)]
 
-use std::ptr;
-
 use ucs::{Error, Result, Status, slab::Slab};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::gate::Gate;
 use super::process::{Direction, Process};
 use crate::host::{self, Host};
 use crate::{Attr, Caps, Cost, Iface, Link, MemoryType, MemoryTypes, Scope, Sent, Transfer};
@@ -30,26 +29,25 @@ struct Address {
 
 pub(super) struct Cma {
     address: Address,
-    /// What peers read to learn that a process id still means this interface.
-    cookie: Box<[u8; 16]>,
+    gate: Gate,
     peers: Slab<Process>,
 }
 
 impl Cma {
-    pub fn new(host: Host, secret: [u8; 16]) -> Self {
-        let cookie = Box::new(secret);
+    pub fn new(host: Host, secret: [u8; 16]) -> Result<Self> {
+        let gate = Gate::new(secret)?;
         let address = Address {
             host,
             pid_namespace: host::namespace("pid"),
             pid: rustix::process::getpid().as_raw_pid(),
-            cookie_address: cookie.as_ptr().expose_provenance() as u64,
+            cookie_address: gate.address() as u64,
             cookie: secret,
         };
-        Self {
+        Ok(Self {
             address,
-            cookie,
+            gate,
             peers: Slab::new(),
-        }
+        })
     }
 
     fn locate(&self, address: &[u8]) -> Result<Address> {
@@ -77,14 +75,6 @@ impl Cma {
         // SAFETY: by the contract above.
         unsafe { peer.copy(way, transfer.blocks) }?;
         Ok(Sent::Done)
-    }
-}
-
-impl Drop for Cma {
-    fn drop(&mut self) {
-        // SAFETY: the pointer comes from a reference. The write is volatile because only peers
-        // would notice it: it retires the address.
-        unsafe { ptr::write_volatile(&mut *self.cookie, [0; 16]) };
     }
 }
 
@@ -130,6 +120,10 @@ impl Iface for Cma {
 
     fn close(&mut self, link: Link) {
         self.peers.remove(link);
+    }
+
+    fn shut_out(&mut self, link: Link) -> bool {
+        self.gate.shut() && self.peers.get(link).is_some_and(Process::is_at_rest)
     }
 
     unsafe fn get(&mut self, link: Link, transfer: Transfer<'_>) -> Result<Sent, Status> {

@@ -1,5 +1,6 @@
 //! The `cma` transport: one-sided copies between processes by cross-memory attach.
 
+mod gate;
 mod iface;
 mod process;
 
@@ -50,6 +51,6 @@ impl MemoryDomain for Domain {
     }
 
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::Cma::new(self.host, env.secret)))
+        Ok(Box::new(iface::Cma::new(self.host, env.secret)?))
     }
 }

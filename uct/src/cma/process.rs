@@ -3,14 +3,15 @@
 // Calls `process_vm_readv` and `process_vm_writev`.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use libc::iovec;
 use ucs::Status;
 
+use super::gate::TOLL;
 use crate::Block;
 
 /// Blocks in one system call. The kernel takes 1024, but by now the call itself costs little.
@@ -67,6 +68,16 @@ impl Process {
         }
     }
 
+    /// Whether each of its threads was seen asleep or stopped, and so outside any copy.
+    pub fn is_at_rest(&self) -> bool {
+        let rests = |thread: io::Result<fs::DirEntry>| {
+            let stat = fs::read_to_string(thread.ok()?.path().join("stat")).ok()?;
+            Some(stat.rsplit_once(") ")?.1.starts_with(['S', 'T', 't', 'Z']))
+        };
+        fs::read_dir(format!("/proc/{}/task", self.pid))
+            .is_ok_and(|mut threads| threads.all(|thread| rests(thread) == Some(true)))
+    }
+
     /// Copies all of `blocks`.
     ///
     /// # Safety
@@ -97,8 +108,17 @@ impl Process {
     /// As for [`copy`](Self::copy).
     unsafe fn call(&self, way: Direction, blocks: &[Block], skip: usize) -> Result<usize, Status> {
         let (mut local, mut remote) = (Ranges::new(), Ranges::new());
+        let toll = usize::from(matches!(way, Direction::Write));
+        if toll > 0 {
+            local.push(self.cookie.as_ptr().expose_provenance(), toll);
+            remote.push(self.cookie_address.wrapping_add(TOLL) as usize, toll);
+        }
         let mut skip = skip;
-        for block in blocks.iter().take(BATCH).filter(|block| block.len > 0) {
+        for block in blocks
+            .iter()
+            .take(BATCH - toll)
+            .filter(|block| block.len > 0)
+        {
             let len = block.len - skip;
             local.push(block.local.wrapping_add(skip), len);
             remote.push((block.remote as usize).wrapping_add(skip), len);
@@ -113,8 +133,8 @@ impl Process {
         let copied =
             unsafe { function(self.pid, near, local.count as _, far, remote.count as _, 0) };
         match copied {
-            1.. => Ok(copied as usize),
-            0 => Err(Status::OutOfRange),
+            _ if copied > toll as isize => Ok(copied as usize - toll),
+            0.. => Err(Status::OutOfRange),
             _ => Err(match io::Error::last_os_error().raw_os_error() {
                 // Sandboxes answer with any of these.
                 Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => Status::AccessDenied,

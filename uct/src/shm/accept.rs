@@ -1,19 +1,17 @@
 //! Listens, and turns away callers that lack the secret.
 
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
-use rustix::process::{Pid, getpid};
 use ucs::log::Level;
 use ucs::{Error, Result, Status};
 
 use super::doorbell::Doorbell;
 use super::segment::Segment;
 use super::socket::{self, Address, Files, Packet};
-use crate::{Interest, Registrar};
+use crate::{Interest, Private, Registrar};
 
 /// The source of every descriptor here. Links use their slots.
 pub(super) const SOURCE: u32 = u32::MAX;
@@ -27,7 +25,7 @@ const BATCH: usize = 32;
 
 /// A peer that has proved itself.
 pub(super) struct Caller {
-    pub socket: OwnedFd,
+    pub socket: Private,
     pub segment: Segment,
     pub doorbell: Doorbell,
     pub slot: u32,
@@ -36,10 +34,10 @@ pub(super) struct Caller {
 pub(super) struct Acceptor {
     registrar: Registrar,
     secret: [u8; 16],
-    listeners: Vec<OwnedFd>,
-    file: Option<(PathBuf, Pid)>,
+    listeners: Vec<Private>,
+    file: Option<PathBuf>,
     /// Connections without a hello, each with its deadline, oldest first.
-    silent: Vec<(OwnedFd, Instant)>,
+    silent: Vec<(Private, Instant)>,
     paused_until: Option<Instant>,
     warned: bool,
 }
@@ -69,7 +67,7 @@ impl Acceptor {
             this.listeners.push(listen(&at).map_err(|cause| {
                 Error::os(format!("listen in UCX_SHM_SOCKET_DIR {directory:?}"), cause)
             })?);
-            this.file = Some((path, getpid()));
+            this.file = Some(path);
         }
         for listener in &this.listeners {
             this.registrar.add(listener, SOURCE, Interest::Read)?;
@@ -87,7 +85,7 @@ impl Acceptor {
         let deadline = Instant::now() + SILENCE;
         for index in 0..self.listeners.len() {
             for _ in 0..BATCH {
-                match net::accept_with(&self.listeners[index], socket::FLAGS) {
+                match Private::open(|| net::accept_with(&self.listeners[index], socket::FLAGS)) {
                     Ok(socket) => callers.extend(self.hear(socket, deadline)),
                     Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                     Err(cause) => {
@@ -101,7 +99,7 @@ impl Acceptor {
         callers
     }
 
-    fn hear(&mut self, socket: OwnedFd, deadline: Instant) -> Option<Caller> {
+    fn hear(&mut self, socket: Private, deadline: Instant) -> Option<Caller> {
         let Some((hello, files)) = Packet::receive(&socket).ok()? else {
             if self.silent.len() == MAX_SILENT {
                 self.registrar.remove(self.silent.remove(0).0);
@@ -173,10 +171,7 @@ fn map(files: Files) -> Result<(Segment, Doorbell)> {
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        // A forked child must leave its parent's file alone.
-        if let Some((path, owner)) = &self.file
-            && *owner == getpid()
-        {
+        if let Some(path) = &self.file {
             let _ = std::fs::remove_file(path);
         }
     }

@@ -1,6 +1,5 @@
 //! One end of a link: its two rings, and how each end gets the other's attention.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 use std::sync::{Arc, LazyLock};
@@ -12,7 +11,7 @@ use super::doorbell::Doorbell;
 use super::ring::{Budget, Consumer, Label, Memory, Producer};
 use super::segment::{Ring, Segment, Signals};
 use super::socket::Packet;
-use crate::{Flow, Message, Sent, Sink};
+use crate::{Flow, Message, Private, Sent, Sink};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
@@ -57,7 +56,7 @@ pub(super) struct Channel {
     pub segment: Arc<Segment>,
     pub token: u64,
     /// Missing until the hello is sent, and once the link has ended.
-    pub socket: Option<OwnedFd>,
+    pub socket: Option<Private>,
     /// The peer's doorbell, and this link's mark on it. Until it comes, the socket serves.
     pub doorbell: Option<(Doorbell, u32)>,
     /// Why the link has ended. It lives on until its last record is delivered.

@@ -24,11 +24,11 @@ pub(super) struct Doorbell(Mapping);
 impl Doorbell {
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::create("ferrux-doorbell", WORDS * 8)?;
-        Ok((Self(mapping), file))
+        Ok((Self(mapping.private()), file))
     }
 
     pub fn open(file: OwnedFd) -> Result<Self> {
-        Mapping::open(file, WORDS * 8).map(Self)
+        Ok(Self(Mapping::open(file, WORDS * 8)?.private()))
     }
 
     #[inline]

@@ -17,8 +17,8 @@ use super::ring::{INLINE, Label, Memory};
 use super::segment::{Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
-    Activity, Attr, Board, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Readiness,
-    Registrar, Rest, Scope, Sent, Sink, Worker, host,
+    Activity, Attr, Board, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Private,
+    Readiness, Registrar, Rest, Scope, Sent, Sink, Worker, host,
 };
 
 /// How often to try the calls that could not be placed.
@@ -90,7 +90,7 @@ impl Shm {
     }
 
     /// Sends a link's hello and watches its socket, unless that must wait.
-    fn place(&self, link: Link, call: &Call) -> Result<Option<OwnedFd>> {
+    fn place(&self, link: Link, call: &Call) -> Result<Option<Private>> {
         let socket = call.place(self.doorbell_file.as_fd())?;
         if let Some(socket) = &socket {
             self.registrar.add(socket, link.index(), Interest::Read)?;

@@ -6,7 +6,6 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, shutdown};
-use rustix::process::{Pid, getpid};
 use ucs::{Status, slab::Slab};
 
 use super::channel::{Attention, Channel};
@@ -44,7 +43,6 @@ pub(super) struct Links {
     armed_since_tick: bool,
     next_reclaim: Instant,
     registrar: Registrar,
-    owner: Pid,
 }
 
 impl Links {
@@ -65,7 +63,6 @@ impl Links {
             armed_since_tick: false,
             next_reclaim: Instant::now(),
             registrar,
-            owner: getpid(),
         }
     }
 
@@ -105,11 +102,8 @@ impl Links {
     }
 
     fn hang_up(&mut self, link: Link) {
-        // A forked child shares the socket and the event set with its parent. So the parent must
-        // do more than close its descriptor, and the child must do no more.
-        if let Some(socket) = self.channels[link].socket.take()
-            && self.owner == getpid()
-        {
+        // A child that is on its way to `exec` still holds the socket, so closing is not enough.
+        if let Some(socket) = self.channels[link].socket.take() {
             self.registrar.remove(&socket);
             let _ = shutdown(&socket, Shutdown::Both);
         }

@@ -61,12 +61,13 @@ impl Segment {
     /// For the connecting end.
     pub fn create() -> Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::create("ferrux-link", LEN)?;
+        let mapping = mapping.private();
         Ok((Self { mapping, side: 0 }, file))
     }
 
     /// For the accepting end.
     pub fn open(file: OwnedFd) -> Result<Self> {
-        let mapping = Mapping::open(file, LEN)?;
+        let mapping = Mapping::open(file, LEN)?.private();
         Ok(Self { mapping, side: 1 })
     }
 

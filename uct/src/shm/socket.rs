@@ -16,6 +16,7 @@ use rustix::net::{
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::Private;
 use crate::host::{self, Host};
 
 /// Changes with the packets, the segment, the records and the doorbell.
@@ -90,7 +91,7 @@ impl Packet {
         Self { kind, slot, secret }
     }
 
-    pub fn send(&self, socket: &OwnedFd, files: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+    pub fn send(&self, socket: &Private, files: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut room);
         if !files.is_empty() {
@@ -101,7 +102,7 @@ impl Packet {
     }
 
     /// Takes the next packet, if there is one yet.
-    pub fn receive(socket: &OwnedFd) -> Result<Option<(Self, Files)>, Status> {
+    pub fn receive(socket: &Private) -> Result<Option<(Self, Files)>, Status> {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut room);
         let mut packet = Self::new_zeroed();
@@ -122,8 +123,8 @@ impl Packet {
     }
 }
 
-pub(super) fn open() -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+pub(super) fn open() -> Result<Private, Errno> {
+    Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
 /// A hello that has yet to be sent.
@@ -138,7 +139,7 @@ pub(super) struct Call {
 impl Call {
     /// Connects and sends the hello, which then outlives this process. Returns nothing while the
     /// peer's backlog is full, or this user has too many descriptors in flight.
-    pub fn place(&self, doorbell: BorrowedFd<'_>) -> Result<Option<OwnedFd>> {
+    pub fn place(&self, doorbell: BorrowedFd<'_>) -> Result<Option<Private>> {
         let place = || {
             let socket = open()?;
             net::connect(&socket, &self.to)?;

@@ -43,6 +43,8 @@ pub struct Dialer {
     last_look: Instant,
     /// What to report if no route is left.
     failure: Status,
+    /// Each route that has failed, and why.
+    reasons: Vec<(SocketAddr, String)>,
 }
 
 struct Attempt {
@@ -83,6 +85,7 @@ impl Dialer {
             last_start: now,
             last_look: now,
             failure: Status::Unreachable,
+            reasons: Vec::new(),
         };
         dialer.try_next(now, watcher, config)?;
         Ok(dialer)
@@ -112,7 +115,7 @@ impl Dialer {
                     self.last_start = now;
                     break;
                 }
-                Err(cause) => self.note_failure(to, cause),
+                Err(cause) => self.note_failure(&attempt, cause),
             }
         }
         Ok(())
@@ -163,7 +166,7 @@ impl Dialer {
     fn drop_attempt(&mut self, index: usize, cause: Status, watcher: &mut Watcher) {
         let attempt = self.attempts.remove(index);
         watcher.forget(&attempt.socket);
-        self.note_failure(attempt.to, cause);
+        self.note_failure(&attempt, cause);
         // The right peer drops a handshake that we were too slow to finish.
         if cause == Status::ConnectionReset && attempt.heard == Greeting::LEN && self.retries > 0 {
             self.retries -= 1;
@@ -173,8 +176,23 @@ impl Dialer {
         }
     }
 
-    fn note_failure(&mut self, to: SocketAddr, cause: Status) {
-        ucs::debug!("tcp: no link through {to}: {cause}");
+    /// What became of each route.
+    pub fn report(&self) -> String {
+        let line = |(to, why): &(SocketAddr, String)| format!("tcp to {to}: {why}");
+        self.reasons.iter().map(line).collect::<Vec<_>>().join("; ")
+    }
+
+    fn note_failure(&mut self, attempt: &Attempt, cause: Status) {
+        let why = match cause {
+            Status::VersionMismatch => Greeting::complaint(&attempt.answer[..attempt.heard]),
+            Status::Unreachable if attempt.heard > 0 => "another worker answers there".into(),
+            Status::Unreachable => "nothing listens there, or no route leads there".into(),
+            Status::PeerTimeout => "no answer; check firewalls and UCX_NET_DEVICES".into(),
+            other => other.to_string(),
+        };
+        ucs::debug!("tcp: no link through {}: {why}", attempt.to);
+        self.reasons.retain(|(to, _)| *to != attempt.to);
+        self.reasons.push((attempt.to, why));
         // What a stranger at a worker's address speaks says nothing about the worker.
         let stranger = cause == Status::VersionMismatch && self.target.identity.is_some();
         if !stranger && !matches!(cause, Status::Unreachable | Status::ConnectionReset) {

@@ -9,6 +9,7 @@ mod connection;
 mod cost;
 mod devices;
 mod dialer;
+mod exit;
 mod iface;
 mod inbound;
 mod linger;
@@ -49,6 +50,7 @@ struct Domain {
 
 fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let config: TcpConfig = settings.read()?;
+    exit::allow(config.handshake_timeout());
     let wanted = settings.read::<DevicesConfig>()?.net_devices;
     Ok(Arc::new(Domain {
         host: Host::this()?,

@@ -2,18 +2,25 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, sockopt};
 use ucs::{Error, Result, Status};
 
 use super::config::TcpConfig;
+use crate::Private;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
 #[derive(Debug)]
-pub struct Socket(OwnedFd);
+pub struct Socket(Private);
+
+impl From<Private> for Socket {
+    fn from(descriptor: Private) -> Self {
+        Self(descriptor)
+    }
+}
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -28,7 +35,7 @@ impl Socket {
             SocketAddr::V4(_) => AddressFamily::INET,
             SocketAddr::V6(_) => AddressFamily::INET6,
         };
-        net::socket_with(family, net::SocketType::STREAM, FLAGS, None)
+        Private::open(|| net::socket_with(family, net::SocketType::STREAM, FLAGS, None))
             .map(Self)
             .and_then(|socket| socket.configure(address, config).map(|()| socket))
             .map_err(|cause| Error::os("open a TCP socket", cause))
@@ -70,7 +77,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> Result<Self, Errno> {
-        net::accept_with(self, FLAGS).map(Self)
+        Private::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {

@@ -36,6 +36,15 @@ impl Greeting {
         bytes
     }
 
+    /// What is wrong with a greeting that [`decode`](Self::decode) has refused.
+    pub fn complaint(bytes: &[u8]) -> String {
+        let version = bytes.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk);
+        match version.copied().map(u32::from_le_bytes) {
+            Some(theirs) => format!("it speaks wire version {theirs}, and we version {VERSION}"),
+            None => "another program answers there".into(),
+        }
+    }
+
     /// The identity, once it has all arrived. Fails at the first wrong byte.
     pub fn decode(bytes: &[u8]) -> Result<Option<u64>, Status> {
         let fixed = bytes.len().min(12);

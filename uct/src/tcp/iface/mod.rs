@@ -50,7 +50,6 @@ pub struct TcpIface {
     audit_due: Option<Instant>,
     /// Whether a link may have written since the last audit.
     wrote: bool,
-    process: u32,
 }
 
 impl TcpIface {
@@ -77,7 +76,6 @@ impl TcpIface {
             handshakes_due: None,
             audit_due: None,
             wrote: false,
-            process: std::process::id(),
             domain,
         };
         iface.open_ports()?;
@@ -156,7 +154,7 @@ impl Iface for TcpIface {
             self.expire_handshakes(now, sink);
         }
         if self.linger.due().is_some_and(|due| now >= due) {
-            self.linger.poll(now, &mut self.shared);
+            self.linger.poll(now, &mut self.shared.spares);
         }
         self.audit(now);
     }
@@ -290,15 +288,13 @@ impl Iface for TcpIface {
 
 impl Drop for TcpIface {
     fn drop(&mut self) {
-        // A forked child shares the sockets and the epoll set with their owner.
-        if self.process != std::process::id() {
-            return;
-        }
         for link in self.links.keys().collect::<Vec<_>>() {
             self.close(link);
         }
-        self.linger
-            .wait(self.domain.config.handshake_timeout(), &mut self.shared);
+        self.linger.wait(
+            self.domain.config.handshake_timeout(),
+            &mut self.shared.spares,
+        );
     }
 }
 

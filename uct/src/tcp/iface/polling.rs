@@ -146,7 +146,10 @@ impl TcpIface {
                 connection.socket.finish();
                 connection.token
             }
-            Some(State::Dialing(dialer)) => dialer.token,
+            Some(State::Dialing(dialer)) => {
+                sink.remark(dialer.token, &dialer.report());
+                dialer.token
+            }
             None => return,
         };
         sink.closed(token, cause);

@@ -126,3 +126,30 @@ fn denial_is_reported_even_after_connecting() {
     let error = net.try_connect(0, &address).unwrap_err();
     assert_eq!(error.status(), Status::AccessDenied, "{error}");
 }
+
+#[test]
+fn a_peer_that_is_shut_out_writes_nothing() {
+    let (mut net, near) = link();
+    let back = net.connect(1, &net.nodes[0].address());
+    let (source, mut target) = ([7u8; 8], [0u8; 8]);
+    let put = |net: &mut Net, target: &mut [u8; 8]| {
+        let transfer = Transfer {
+            blocks: &[Block {
+                local: source.as_ptr().expose_provenance(),
+                remote: target.as_mut_ptr().expose_provenance() as u64,
+                len: 8,
+            }],
+            memory: MemoryType::Host,
+            key: &[],
+            cookie: 0,
+        };
+        // SAFETY: both blocks are ours, and the transfer ends within the call.
+        unsafe { net.iface(near).put(near.link, transfer) }
+    };
+    assert_eq!(put(&mut net, &mut target), Ok(Sent::Done));
+    assert_eq!(std::mem::take(&mut target), source);
+    // The writer is this very thread, so it is not at rest. It has just checked the cookie.
+    assert!(!net.iface(back).shut_out(back.link));
+    assert!(put(&mut net, &mut target).is_err());
+    assert_eq!(target, [0; 8]);
+}
