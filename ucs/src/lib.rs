@@ -1,9 +1,10 @@
-//! Ferrux services: settings, status, logging, counters and memory pools.
+//! Ferrux services: settings, status, logging, counters, memory pools and the registration cache.
 
 pub mod config;
 mod counters;
 pub mod log;
 pub mod mpool;
+pub mod rcache;
 pub mod slab;
 mod status;
 

@@ -5,7 +5,7 @@ use crate::MemoryTypes;
 bitflags::bitflags! {
     /// The groups of [`Iface`](crate::Iface) methods that a transport implements.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Caps: u8 {
+    pub struct Caps: u16 {
         /// Links carry messages, reliably and in order, in both directions.
         const MESSAGES = 1;
         /// Links read and write the peer's memory without its help.
@@ -19,6 +19,11 @@ bitflags::bitflags! {
         /// The issuing core copies the bytes of a one-sided transfer, so it ends before the call
         /// returns, and two peers that each move a half finish sooner.
         const CPU_COPIES = 1 << 5;
+        /// A network card carries out one-sided transfers, on the peer's memory that was
+        /// [exposed](crate::MemoryDomain::expose). [`Iface::get`](crate::Iface::get) has the rules.
+        const REGISTERED = 1 << 6;
+        /// Links carry out [`RemoteAtomic`](crate::RemoteAtomic)s.
+        const ATOMICS = 1 << 7;
     }
 }
 

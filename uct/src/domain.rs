@@ -1,6 +1,6 @@
 //! The parts of a transport that a whole process shares.
 
-// Declares the contracts of `MemoryDomain::copy` and `pin`.
+// Declares the contracts of `MemoryDomain::copy`, `expose` and `pin`.
 #![allow(unsafe_code)]
 
 use std::{fmt, sync::Arc};
@@ -8,7 +8,7 @@ use std::{fmt, sync::Arc};
 use ucs::config::{Settings, TableInfo};
 use ucs::{Result, Status};
 
-use crate::{Cost, Iface, MemoryType, MemoryTypes, Registrar};
+use crate::{Card, Cost, Exposure, Iface, MemoryType, MemoryTypes, Registrar, Registration};
 
 /// The most real thing that a transport has run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +70,34 @@ pub trait MemoryDomain: Send + Sync {
 
     /// Opens its interface for one worker.
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>>;
+
+    /// For a transport with one domain a device: the other devices' domains, in a fixed order.
+    /// Only the domain that [`Component::open`] returned is asked. A worker opens an interface on
+    /// each, and offers each of a peer's addresses for the transport to each of them.
+    fn siblings(&self) -> Vec<Arc<dyn MemoryDomain>> {
+        Vec::new()
+    }
+
+    /// Present if its interfaces have [`Caps::REGISTERED`](crate::Caps::REGISTERED). Then
+    /// [`expose`](Self::expose) takes the place of [`export`](Self::export).
+    fn card(&self) -> Option<Card> {
+        None
+    }
+
+    /// The share of its bandwidth, above 0 and up to 1, at which the card reaches the memory at
+    /// `address`. It is asked for every large transfer.
+    fn nearness(&self, _address: usize, _memory: MemoryType) -> f64 {
+        1.0
+    }
+
+    /// Lets peers' cards reach local memory. [`Status::NoMemory`] means that no more can be locked.
+    ///
+    /// # Safety
+    /// The range must be allocated. If peers may write, it must allow that until the result is
+    /// dropped.
+    unsafe fn expose(&self, _exposure: Exposure) -> Result<Arc<dyn Registration>, Status> {
+        Err(Status::Unsupported)
+    }
 
     /// Appends to `key` what a peer needs for one-sided access to this range of local memory:
     /// at most 255 bytes, and nothing where the address is enough. Fails if the range cannot be

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ucs::{Result, Status, slab::Key};
 
-use crate::{Attr, Cost, MemoryType, Readiness, Sink};
+use crate::{Attr, Cost, MemoryType, Readiness, RemoteAtomic, Sink};
 
 /// One interface's connection to one peer. Using a link that has ended gives an error.
 pub type Link = Key;
@@ -72,6 +72,13 @@ pub struct Transfer<'a> {
     pub key: &'a [u8],
     /// Handed to [`Sink::completed`] if the transfer is queued.
     pub cookie: u64,
+}
+
+impl Transfer<'_> {
+    /// A [`Caps::REGISTERED`](crate::Caps::REGISTERED) link may refuse more blocks than this.
+    pub const MAX_BLOCKS: usize = 32;
+    /// It may also refuse a block that is longer than this.
+    pub const MAX_BLOCK_LEN: usize = 1 << 30;
 }
 
 /// Words that both ends of a link see, for decisions that a message would be too slow for. They
@@ -177,6 +184,16 @@ pub trait Iface: Send {
     /// Reads the peer's memory. After an error the link stays usable, and the local memory may
     /// have changed.
     ///
+    /// With [`Caps::REGISTERED`](crate::Caps::REGISTERED), for `put` and `atomic` too:
+    ///
+    /// - The transport registers the local blocks, or copies small ones. If it cannot, it starts
+    ///   nothing and fails with [`Status::NoMemory`].
+    /// - It starts all of a transfer or is [`Sent::Busy`], as while the link is connecting. What
+    ///   has started ends by itself, whatever the peer's worker does.
+    /// - A get sees the bytes of every earlier put on its link.
+    /// - A transfer that the peer's card refuses ends with [`Status::InvalidKey`], and so do those
+    ///   behind it, none of which took effect. That may end the link.
+    ///
     /// # Safety
     /// The local blocks must be writable, and left alone until the transfer ends.
     unsafe fn get(&mut self, _link: Link, _transfer: Transfer<'_>) -> Result<Sent, Status> {
@@ -196,6 +213,15 @@ pub trait Iface: Send {
     /// Returns whether the link's peer is known to have no write under way either.
     fn shut_out(&mut self, _link: Link) -> bool {
         false
+    }
+
+    /// Starts an atomic operation. If that is [`Sent::Queued`], it ends with [`Sink::fetched`];
+    /// it is never [`Sent::Done`].
+    ///
+    /// # Safety
+    /// The peer, which may be this process, must have offered the word for writing.
+    unsafe fn atomic(&mut self, _link: Link, _atomic: RemoteAtomic<'_>) -> Result<Sent, Status> {
+        Err(Status::Unsupported)
     }
 
     /// Whether a transfer between the memory behind `key` and the address `local` is much

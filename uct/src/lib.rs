@@ -18,6 +18,7 @@ mod memory;
 mod net_devices;
 mod private;
 mod reactor;
+mod registered;
 pub mod registry;
 mod shared_memory;
 mod shm;
@@ -31,6 +32,7 @@ pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Tra
 pub use memory::{MemoryType, MemoryTypes};
 pub use private::Private;
 pub use reactor::{Interest, Readiness, Registrar, Waker};
+pub use registered::{Atomicity, Card, Exposure, Purpose, Registration, RemoteAtomic};
 pub use shared_memory::SharedMemory;
 pub use sink::{Flow, Message, Sink};
 pub use worker::{IfaceId, Worker};

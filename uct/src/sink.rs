@@ -63,6 +63,11 @@ pub trait Sink {
     /// Tells, for people, what was tried for a link that is about to be reported as closed.
     fn remark(&mut self, _token: u64, _text: &str) {}
 
+    /// An atomic operation ended, having found this value. This too comes exactly once.
+    fn fetched(&mut self, cookie: u64, result: Result<u64, Status>) {
+        self.completed(cookie, result.map(drop));
+    }
+
     /// The link broke, or the peer closed it. Everything that the peer sent has been delivered,
     /// and the link no longer exists.
     fn closed(&mut self, token: u64, cause: Status);
