@@ -83,7 +83,8 @@ fn expand(template: &str) -> String {
         .replace("%h", &host_name())
 }
 
-fn host_name() -> String {
+/// This host's name, as log lines give it.
+pub fn host_name() -> String {
     let system = rustix::system::uname();
     system.nodename().to_string_lossy().into_owned()
 }

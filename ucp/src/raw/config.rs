@@ -1,6 +1,6 @@
 //! The protocols' settings.
 
-use ucs::config::{AllowList, Size, Table, TableInfo, Threshold};
+use ucs::config::{AllowList, Count, Size, Table, TableInfo, Threshold};
 
 ucs::config_enum! {
     /// How a rendezvous moves its payload.
@@ -26,6 +26,18 @@ ucs::config_enum! {
     }
 }
 
+ucs::config_enum! {
+    /// What to do about a much slower path.
+    pub enum Fallback {
+        /// Take it, and warn once.
+        Warn = "warn" | "warning",
+        /// Fail the endpoint.
+        Error = "error" | "strict",
+        /// Take it.
+        Quiet = "quiet",
+    }
+}
+
 ucs::config_table! {
     /// Protocols
     pub struct ProtocolConfig {
@@ -40,6 +52,14 @@ ucs::config_table! {
         /// The payload that a worker holds for messages that nobody has received yet. Past it,
         /// senders keep their payloads until the receives are posted.
         MAX_UNEXPECTED => max_unexpected: Size = "128M",
+        /// What to do when a path that both ends have cannot be used, and the next one is much
+        /// slower: take it and warn once, fail the endpoint, or take it quietly.
+        FALLBACK => fallback: Fallback = "warn",
+        /// A file with a key of 16 to 4096 bytes. Listeners and their clients then accept only each
+        /// other's proof that they have the same one.
+        LISTENER_KEY_FILE => listener_key_file: String = "",
+        /// The most clients of a worker's listeners that wait to be accepted. Further ones are rejected.
+        LISTENER_MAX_WAITING => max_waiting_clients: Count = "4096",
         /// Print each distinct protocol table when an endpoint first uses it.
         PROTO_INFO => print_tables: ProtoInfo = "n",
     }

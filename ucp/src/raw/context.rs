@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucs::config::{AllowList, Settings};
+use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
 use ucs::{Error, Result, Status};
 use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, registry::COMPONENTS};
@@ -37,7 +37,9 @@ impl Context {
         settings.check(&tables)?;
         ucs::log::init(&settings.read()?);
         settings.warn_unknown(&tables);
-        let config: ProtocolConfig = settings.read()?;
+        let (mut config, pool): (ProtocolConfig, PoolConfig) = (settings.read()?, settings.read()?);
+        // Senders must be held back well before the pool refuses their messages.
+        config.max_unexpected = Size(config.max_unexpected.bytes().min(pool.limit.bytes() / 4));
         let transports = open_transports(&settings, &config.transports)?;
         let domains = transports
             .iter()
@@ -45,7 +47,7 @@ impl Context {
         let devices = domains.filter(|domain| domain.device_memory() != MemoryTypes::NONE);
         Ok(Arc::new(Self {
             id: u64::from_ne_bytes(uct::Worker::random()?),
-            pool: settings.read()?,
+            pool,
             regions: Regions::default(),
             devices: devices.collect(),
             config,

@@ -210,14 +210,18 @@ impl Engine {
         }
         let lane = endpoint.lanes.remove(index);
         let name = self.core.ifaces[lane.iface.index()].name;
-        ucs::warn_once!(
-            "{name} cannot reach a peer's memory ({cause}), so large transfers are copied through messages"
-        );
         self.core
             .chores
             .extend(lane.link.map(|link| Chore::CloseLink(lane.iface, link)));
         let mut inputs = endpoint.plan.inputs.clone();
         inputs.lanes.remove(index);
         self.core.endpoints[key].plan = self.core.plan(inputs);
+        // A peer that has gone needs no path at all.
+        if cause != Status::Unreachable {
+            let reason = format!(
+                "{name} cannot reach its memory ({cause}), so large transfers are copied through messages"
+            );
+            self.core.fall_back(key, name, reason);
+        }
     }
 }

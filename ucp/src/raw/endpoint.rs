@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use ucs::{Status, slab::Key};
+use ucs::log::Level;
+use ucs::{Error, Status, slab::Key};
 use uct::{Board, IfaceId, Link, SharedMemory};
 use zerocopy::IntoBytes;
 
@@ -17,7 +18,7 @@ use super::rendezvous::Claims;
 use super::request::Step;
 use super::select::Plan;
 use super::stream::Stream;
-use super::{EndpointId, Event, wire};
+use super::{EndpointId, Event, origin, wire};
 
 /// A message link. Its key is the token that the transport knows it by.
 pub(super) struct Path {
@@ -27,6 +28,8 @@ pub(super) struct Path {
     pub endpoint: Option<Key>,
     /// The cookie of the listener that it came through.
     pub listener: Option<u64>,
+    /// The ticket of the client that opened it, until the server has accepted.
+    pub ticket: Option<u64>,
 }
 
 /// A path, with its details at hand.
@@ -97,6 +100,8 @@ pub(super) struct Endpoint {
     pub listed_busy: bool,
     /// Why a link failed. A timer ends the endpoint, unless its links all end first.
     pub doom: Option<Status>,
+    /// What more is known of why it fails.
+    pub remark: Option<Box<str>>,
 
     /// Answers and notices, which may overtake everything else.
     pub controls: Controls,
@@ -146,6 +151,7 @@ impl Endpoint {
             throttling: false,
             listed_busy: false,
             doom: None,
+            remark: None,
             controls: Controls::default(),
             replies: VecDeque::new(),
             queue: VecDeque::new(),
@@ -161,6 +167,35 @@ impl Endpoint {
             offers: HashMap::default(),
             ledger: None,
         }
+    }
+
+    /// Names the peer for people.
+    pub fn peer_name(&self) -> String {
+        match (&self.peer, self.sockets) {
+            (Some(peer), _) => origin::name(peer.worker, &peer.address),
+            (None, Some((_, server))) => format!("the listener at {server}"),
+            (None, None) => "a peer that has just connected".into(),
+        }
+    }
+
+    /// Why it has failed, with what more is known.
+    pub fn failure(&self, cause: Status) -> String {
+        let remark = self.remark.as_ref();
+        remark.map_or_else(|| cause.to_string(), |remark| format!("{cause}: {remark}"))
+    }
+
+    /// Programs hear only a status, so the failures that need a person are warnings. Peers that
+    /// leave, and servers that are not up yet, are part of life.
+    fn log_end(&self, cause: Status) {
+        let level = match cause {
+            Status::PeerTimeout | Status::VersionMismatch | Status::AccessDenied => Level::Warn,
+            Status::Unreachable if self.peer.is_some() && self.requests > 0 && !self.forcing => {
+                Level::Warn
+            }
+            Status::ConnectionReset | Status::Canceled if self.requests == 0 => Level::Debug,
+            _ => Level::Diag,
+        };
+        ucs::log!(level, "lost {}: {}", self.peer_name(), self.failure(cause));
     }
 
     /// Whether new operations may be posted.
@@ -234,6 +269,22 @@ impl Core {
         }
     }
 
+    /// Fails an endpoint, for a reason that people may need.
+    pub fn give_up(&mut self, key: Key, why: &Error) {
+        if let Some(endpoint) = self.endpoints.get_mut(key)
+            && *why != why.status().into()
+        {
+            endpoint.remark = Some(why.to_string().into());
+        }
+        self.fail(key, why.status());
+    }
+
+    /// The endpoint that a link serves, or is being opened for.
+    pub fn owner(&self, path: &Path) -> Option<Key> {
+        let client = || Some(self.tickets.get(&path.ticket?)?.endpoint);
+        path.endpoint.or_else(client)
+    }
+
     /// Closes an endpoint's links and ends everything that involves it.
     #[cold]
     pub fn end(&mut self, key: Key, cause: Status) {
@@ -241,7 +292,7 @@ impl Core {
             return;
         };
         if endpoint.status.is_ok() {
-            ucs::debug!("endpoint {} ends: {cause}", key.index());
+            endpoint.log_end(cause);
             (endpoint.status, endpoint.inline_below) = (Err(cause), 0);
             let routes = [endpoint.route.take(), endpoint.spare.take()];
             let lanes = std::mem::take(&mut endpoint.lanes).into_iter();

@@ -12,7 +12,9 @@ use ucs::slab::{Key, Slab};
 use ucs::{Result, Status};
 use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
 
+use super::admission::Admission;
 use super::cursor::Stage;
+use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
 use super::held::Message;
@@ -68,6 +70,10 @@ pub(super) enum Chore {
     Meet(Key, Vec<u8>),
     /// Report a client that reached a listener over this path.
     Announce(Key, Caller),
+    /// Send a message, with this id and word, to a listener's caller. A new link has room for it.
+    Say(IfaceId, Link, u8, u64, Vec<u8>),
+    /// Connect the client with this ticket again.
+    Redial(u64),
     /// Fetch a matched offer.
     Fetch(Key),
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
@@ -104,7 +110,8 @@ pub(super) struct Core {
     /// How many endpoints were made to each peer worker.
     pub connects: HashMap<u64, u64>,
     /// Clients that wait for a server, by ticket.
-    pub tickets: HashMap<u64, Key>,
+    pub tickets: HashMap<u64, Call>,
+    pub admission: Admission,
     /// Active-message ids whose messages are never lent.
     pub hold_ids: HashSet<u16>,
     /// The region that peers used last.
@@ -158,6 +165,7 @@ impl Engine {
             pairs: HashMap::default(),
             connects: HashMap::default(),
             tickets: HashMap::default(),
+            admission: Admission::default(),
             hold_ids: HashSet::default(),
             recent_region: Weak::new(),
             listeners: Vec::new(),
@@ -283,6 +291,11 @@ impl Engine {
             Chore::CloseLink(iface, link) => self.net[iface].close(link),
             Chore::Meet(endpoint, address) => self.meet(endpoint, &address),
             Chore::Announce(path, caller) => self.announce(path, caller),
+            Chore::Say(iface, link, id, word, bytes) => {
+                let _ = self.net[iface].send_short(link, id, word, &bytes);
+                self.core.unpushed = true;
+            }
+            Chore::Redial(ticket) => self.redial(ticket),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Help(request, help, key) => {
                 self.help(request, help, &key);
@@ -349,34 +362,5 @@ impl Core {
     pub fn next_order(&mut self) -> u64 {
         self.order += 1;
         self.order
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.stop();
-    }
-}
-
-impl Engine {
-    /// Drops the engine, but for the bytes of the held messages, which last as long as the result.
-    pub fn into_held(mut self) -> Box<dyn Send> {
-        self.stop();
-        Box::new(std::mem::take(&mut self.core.held))
-    }
-
-    fn stop(&mut self) {
-        // A device or a peer may still be copying to or from a caller's buffer.
-        let keys: Vec<Key> = self.core.endpoints.keys().collect();
-        keys.iter()
-            .for_each(|&key| self.core.endpoints[key].forcing = true);
-        while self.core.is_copying(None) {
-            self.core.events.clear();
-            self.progress();
-            std::thread::yield_now();
-        }
-        // This withdraws our offers, so that no peer goes on reading.
-        keys.iter()
-            .for_each(|&key| self.core.fail(key, Status::Canceled));
     }
 }

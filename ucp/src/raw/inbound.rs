@@ -4,7 +4,6 @@ use ucs::{Status, slab::Key};
 use uct::{Flow, IfaceId, Link, MemoryType, Message, Sink};
 
 use super::cursor::Stage;
-use super::endpoint::Path;
 use super::engine::{Chore, Core};
 use super::outbound::take_stage;
 use super::request::{Op, Request, Step, Verb};
@@ -169,7 +168,7 @@ impl Core {
             id::REFUSED => self.endpoints[from].waits.refuse(wire::decode(word)),
             id::BYE => self.peer_closed(from),
             id::WELCOME => self.welcomed(from)?,
-            _ => self.server_answered(from, message)?,
+            _ => return Err(Status::Protocol),
         }
         Ok(Flow::Continue)
     }
@@ -241,7 +240,9 @@ impl Core {
     #[inline]
     fn or_fail(&mut self, from: Key, result: Result<Flow, Status>) -> Flow {
         result.unwrap_or_else(|cause| {
-            ucs::warn!("dropping a peer: {cause}");
+            if let Some(endpoint) = self.endpoints.get(from) {
+                ucs::warn!("dropping {}: {cause}", endpoint.peer_name());
+            }
             self.fail(from, cause);
             Flow::Pause
         })
@@ -257,14 +258,12 @@ fn store(request: &mut Request, context: &super::Context, bytes: &[u8]) {
 
 impl Sink for Core {
     fn accepted(&mut self, iface: IfaceId, link: Link, listener: Option<u64>) -> u64 {
-        self.paths
-            .insert(Path {
-                iface,
-                link,
-                endpoint: None,
-                listener,
-            })
-            .to_bits()
+        let path = self.add_path(iface, link).path;
+        self.paths[path].listener = listener;
+        if let Some(listener) = listener {
+            self.caller_arrived(path, listener);
+        }
+        path.to_bits()
     }
 
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow {
@@ -359,17 +358,19 @@ impl Sink for Core {
         }
     }
 
+    fn remark(&mut self, token: u64, text: &str) {
+        let path = Key::from_bits(token).and_then(|path| self.paths.get(path));
+        if let Some(key) = path.and_then(|path| self.owner(path)) {
+            self.endpoints[key].remark = Some(text.into());
+        }
+    }
+
     fn closed(&mut self, token: u64, cause: Status) {
         let Some(path) = Key::from_bits(token) else {
             return;
         };
-        let Some(Path {
-            endpoint: Some(key),
-            ..
-        }) = self.paths.remove(path)
-        else {
-            return;
-        };
-        self.link_closed(key, path, cause);
+        if let Some(key) = self.paths.remove(path).and_then(|path| self.owner(&path)) {
+            self.link_closed(key, path, cause);
+        }
     }
 }

@@ -3,16 +3,20 @@
 //! The client sends `DIAL` and then waits. The server answers `ACCEPT` or `REJECT` on that socket,
 //! which then carries everything. If the client is on its host, it says `MOVED` instead, and
 //! `JOIN`s over shared memory with the ticket from `DIAL`.
+//!
+//! With a [key](super::challenge), the two first exchange `HAIL`s and then `PROOF`s.
 
 use std::any::Any;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ucs::{Error, Result, Status, slab::Key};
 use uct::{Caps, IfaceId, Message, Scope};
-use zerocopy::IntoBytes;
 
-use super::endpoint::{Phase, Route};
+use super::admission::complain;
+use super::challenge::SharedKey;
+use super::endpoint::Phase;
 use super::engine::{Chore, Core, Engine};
 use super::wire::{self, id};
 use super::{EndpointId, Event, ListenerId};
@@ -29,6 +33,7 @@ pub struct ConnectionRequest {
     caller: Caller,
     sockets: (SocketAddr, SocketAddr),
     link: Box<dyn Any + Send>,
+    _counted: Arc<()>,
 }
 
 impl ConnectionRequest {
@@ -51,7 +56,7 @@ impl fmt::Debug for ConnectionRequest {
 
 impl Engine {
     /// The interface that has sockets, opened now if `UCX_TLS` left it out.
-    fn sockets(&mut self) -> Result<IfaceId> {
+    pub(super) fn sockets(&mut self) -> Result<IfaceId> {
         if let Some(iface) = self
             .core
             .ifaces
@@ -75,8 +80,10 @@ impl Engine {
 
     /// Accepts clients at a socket address. Returns the address that it got.
     pub fn listen(&mut self, address: SocketAddr, cookie: u64) -> Result<(ListenerId, SocketAddr)> {
+        let shared = SharedKey::load(&self.core.context.config.listener_key_file)?;
         let iface = self.sockets()?;
         let (key, address) = self.net[iface].listen(address, cookie)?;
+        (self.core.admission.keys).extend(shared.map(|shared| (cookie, shared)));
         self.core.listeners.push((key, cookie));
         Ok((ListenerId(key), address))
     }
@@ -92,6 +99,7 @@ impl Engine {
             return;
         };
         let (key, cookie) = self.core.listeners.swap_remove(place);
+        self.core.admission.keys.remove(&cookie);
         self.sockets()
             .into_iter()
             .for_each(|iface| self.net[iface].unlisten(key));
@@ -107,38 +115,6 @@ impl Engine {
             self.core.drop_path(path);
         }
         self.settle();
-    }
-
-    /// Connects to a listener. Operations may be posted at once, and a flush completes when the
-    /// server has accepted.
-    pub fn dial(
-        &mut self,
-        to: SocketAddr,
-        local: Option<SocketAddr>,
-        client_id: Option<u64>,
-    ) -> Result<EndpointId> {
-        let (iface, ticket) = (self.sockets()?, u64::from_ne_bytes(uct::Worker::random()?));
-        let link = self.net[iface].dial(to, local, self.core.paths.next_key().to_bits())?;
-        let route = self.core.add_path(iface, link);
-        let key = self.core.add_endpoint(route, Phase::Dialing(ticket));
-        let unbound = SocketAddr::new(std::net::Ipv4Addr::UNSPECIFIED.into(), 0);
-        let endpoint = &mut self.core.endpoints[key];
-        (endpoint.owned, endpoint.sockets) = (
-            true,
-            self.net[iface]
-                .socket_addresses(link)
-                .or(Some((unbound, to))),
-        );
-        self.core.tickets.insert(ticket, key);
-        let dial = wire::Dial {
-            client_id: client_id.unwrap_or(0),
-            has_client_id: client_id.is_some().into(),
-        };
-        let address = self.address(false);
-        self.core
-            .tell(key, id::DIAL, ticket, &[dial.as_bytes(), &address]);
-        self.settle();
-        Ok(EndpointId(key))
     }
 
     /// Takes a client's link out of this worker, and reports it.
@@ -158,14 +134,21 @@ impl Engine {
             caller,
             sockets,
             link,
+            _counted: Arc::clone(&self.core.admission.waiting),
         };
-        match Self::id_of(&request.caller.address) {
-            Ok(_) => self
+        let others = Arc::strong_count(&self.core.admission.waiting) - 2;
+        let room = (others < self.core.context.config.max_waiting_clients.get()).then_some(());
+        let full = || {
+            let text = "too many wait; accept them sooner, or raise UCX_LISTENER_MAX_WAITING";
+            Error::new(Status::Rejected, text)
+        };
+        match Self::id_of(&request.caller.address).and(room.ok_or_else(full)) {
+            Ok(()) => self
                 .core
                 .events
                 .push(Event::Connection(cookie, Box::new(request))),
             Err(why) => {
-                ucs::warn!("turning away the client at {}: {why}", sockets.1);
+                complain(format_args!("the client at {}: {why}", sockets.1));
                 self.turn_away(request.link, id::REJECT, wire::encode(Err(why.status())));
             }
         }
@@ -186,26 +169,28 @@ impl Engine {
             caller,
             sockets,
             link,
+            ..
         } = request;
         let mut survey = self.survey(&caller.address)?;
-        let (route, answer) = match self.open_route(&mut survey, Scope::Host) {
-            Some(route) => {
-                self.turn_away(link, id::MOVED, 0);
-                (route, id::JOIN)
-            }
+        let (route, answer, socket) = match self.open_route(&mut survey, Scope::Host) {
+            Some(route) => (route, id::JOIN, Some(link)),
             None => {
                 let iface = self.sockets()?;
                 let link = self.net[iface].attach(link, self.core.paths.next_key().to_bits())?;
-                (self.core.add_path(iface, link), id::ACCEPT)
+                (self.core.add_path(iface, link), id::ACCEPT, None)
             }
         };
         let key = self.core.add_endpoint(route, Phase::Open);
+        self.acquaint_new(key, survey)?;
         let endpoint = &mut self.core.endpoints[key];
         (endpoint.owned, endpoint.sockets) = (true, Some(sockets));
-        self.acquaint(key, survey);
         let address = self.address(false);
         self.core.tell(key, answer, caller.ticket, &[&address]);
         self.settle();
+        // Last, so that the client always has a link on which to notice our death.
+        if let Some(socket) = socket {
+            self.turn_away(socket, id::MOVED, 0);
+        }
         Ok(EndpointId(key))
     }
 
@@ -230,48 +215,6 @@ impl Core {
             address: address.to_vec(),
         };
         self.chores.push_back(Chore::Announce(path, caller));
-        Ok(())
-    }
-
-    pub fn joined(&mut self, route: Route, message: Message<'_>) -> Result<()> {
-        let gone = || {
-            Error::new(
-                Status::Closed,
-                "a server answered a client that has been closed",
-            )
-        };
-        let key = self.tickets.remove(&message.word).ok_or_else(gone)?;
-        self.take_over(key, route, message.bytes);
-        Ok(())
-    }
-
-    /// The server's answer on the client's socket.
-    pub fn server_answered(&mut self, key: Key, message: Message<'_>) -> Result<(), Status> {
-        let endpoint = &mut self.endpoints[key];
-        let Phase::Dialing(ticket) = endpoint.phase else {
-            return Err(Status::Protocol);
-        };
-        match message.id {
-            id::ACCEPT => {
-                endpoint.phase = Phase::Open;
-                self.tickets.remove(&ticket);
-                self.chores
-                    .push_back(Chore::Meet(key, message.bytes.to_vec()));
-            }
-            id::MOVED => {
-                endpoint
-                    .route
-                    .take()
-                    .into_iter()
-                    .for_each(|route| self.drop_path(route.path));
-                self.expect_join(key);
-            }
-            id::REJECT => self.fail(
-                key,
-                wire::decode(message.word).err().unwrap_or(Status::Rejected),
-            ),
-            _ => return Err(Status::Protocol),
-        }
         Ok(())
     }
 }

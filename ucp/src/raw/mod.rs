@@ -4,22 +4,27 @@
 //! after the borrow has ended. This module changes with Ferrux and is not for applications.
 
 mod active;
+mod admission;
 mod cancel;
+mod challenge;
 mod claim;
 mod config;
 mod context;
 mod cursor;
+mod dial;
 mod direct;
 mod endpoint;
 mod engine;
 mod entry;
 mod events;
+mod fallback;
 mod flush;
 mod held;
 mod inbound;
 mod key;
 mod listener;
 mod matcher;
+mod origin;
 mod outbound;
 mod packed;
 mod region;
@@ -28,6 +33,7 @@ mod report;
 mod request;
 mod rma;
 mod select;
+mod stop;
 mod stream;
 mod tag;
 mod timers;

@@ -74,7 +74,13 @@ pub(super) fn pack<T: IntoBytes + Immutable>(kind: Kind, fields: &T, entries: &E
 pub(super) fn unpack<T: FromBytes>(kind: Kind, bytes: &[u8]) -> Result<(T, Entries<'_>)> {
     let prefix = bytes.first_chunk().ok_or_else(|| kind.malformed())?;
     let len = packed_len(prefix).map_err(|error| match error.status() {
-        Status::VersionMismatch => error,
+        // Every version starts an address with the worker's identity.
+        Status::VersionMismatch => match (kind, u64::read_from_prefix(&bytes[LENGTH_PREFIX..])) {
+            (Kind::Address, Ok((worker, _))) => {
+                Error::new(error.status(), format!("worker {worker:016x}: {error}"))
+            }
+            _ => error,
+        },
         _ => kind.malformed(),
     })?;
     let parse = || {

@@ -140,6 +140,7 @@ pub struct Region {
     context: Arc<Context>,
     slot: Key,
     mapping: Arc<Mapping>,
+    process: u32,
 }
 
 impl Context {
@@ -219,7 +220,8 @@ impl Context {
         let secret = u64::from_ne_bytes(uct::Worker::random()?) | 1;
         let mut table = self.regions.0.lock();
         if table.ledger.is_none() {
-            table.ledger = Some(SharedMemory::create(LEDGER_SLOTS * size_of::<Record>())?);
+            table.ledger =
+                Some(SharedMemory::create(LEDGER_SLOTS * size_of::<Record>())?.private());
         }
         let slot = table.slots.insert(());
         let fields = KeyFields {
@@ -250,6 +252,7 @@ impl Context {
             context: Arc::clone(self),
             slot,
             mapping,
+            process: std::process::id(),
         })
     }
 }
@@ -304,6 +307,10 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        // A forked child leaves the registrations to its parent.
+        if self.process != std::process::id() {
+            return std::mem::forget(Arc::clone(&self.context));
+        }
         self.mapping.mapped.store(false, Ordering::Release);
         let mut table = self.context.regions.0.lock();
         table.publish(&self.mapping.fields, 0);

@@ -131,11 +131,11 @@ impl Engine {
             return "closed endpoint\n".into();
         };
         let mut text = match &endpoint.peer {
-            Some(peer) => format!("Ferrux endpoint to worker {:016x}\n", peer.worker),
-            None => "Ferrux endpoint that is still connecting\n".into(),
+            Some(_) => format!("Ferrux endpoint to {}\n", endpoint.peer_name()),
+            None => format!("Ferrux endpoint on its way to {}\n", endpoint.peer_name()),
         };
         if let Err(cause) = endpoint.status {
-            return text + &format!("  failed: {cause}\n");
+            return text + &format!("  failed: {}\n", endpoint.failure(cause));
         }
         let mut table = |title: String, table: &Table| {
             let _ = writeln!(text, "  {title}");

@@ -22,6 +22,8 @@ pub(super) enum Timer {
     Deadline(Key),
     Grace(Key, u16),
     Join(Key, u16),
+    /// Looks for listeners' silent callers.
+    Sweep,
 }
 
 impl Core {
@@ -78,6 +80,7 @@ impl Engine {
             self.core.timers.pop();
             let core = &mut self.core;
             match timer {
+                Timer::Sweep => core.sweep_callers(),
                 Timer::Deadline(key) => self.abandon(key, Status::TimedOut, true),
                 Timer::Grace(key, rounds) => match core
                     .endpoints

@@ -70,6 +70,12 @@ pub(super) mod id {
     pub const KNOCK: u8 = 29;
     /// Nothing: the pair will use the link that `KNOCK` came on.
     pub const WELCOME: u8 = 30;
+    /// Nothing; a nonce. Starts the proof of a listener's key, and answers that start.
+    pub const HAIL: u8 = 40;
+    /// Nothing; the proof.
+    pub const PROOF: u8 = 41;
+    /// Nothing: the client was too slow, and should connect again.
+    pub const AGAIN: u8 = 42;
 }
 
 /// A put's options: this block ends its request, and a notification follows it.

@@ -14,12 +14,17 @@ use super::EndpointId;
 use super::config::ProtoInfo;
 use super::endpoint::{Endpoint, Lane, Path, Peer, Phase, Route};
 use super::engine::{Chore, Core, Engine};
+use super::origin;
 use super::packed::{self, Entries, Kind};
 use super::select::{Inputs, Plan, by_type};
 use super::wire::id;
 
 /// Message lanes are compared at this size.
 const TYPICAL_MESSAGE: f64 = 1024.0;
+
+pub(super) fn typical_time(lane: &Attr) -> f64 {
+    lane.cost.overhead + lane.cost.latency + TYPICAL_MESSAGE / lane.cost.bandwidth
+}
 
 /// A local interface that reaches a peer.
 pub(super) struct Reach {
@@ -49,6 +54,7 @@ impl Engine {
             .filter(|it| it.listed && (!network_only || it.attr.scope == Scope::Network));
         let parts: Vec<_> = ifaces
             .map(|iface| (iface.name, self.net[iface.id].address()))
+            .chain([(origin::ENTRY, origin::here())])
             .collect();
         let entries: Entries = parts
             .iter()
@@ -115,9 +121,7 @@ impl Engine {
                 }
             }
         }
-        let time = |it: &Reach| {
-            it.attr.cost.overhead + it.attr.cost.latency + TYPICAL_MESSAGE / it.attr.cost.bandwidth
-        };
+        let time = |it: &Reach| typical_time(&it.attr);
         survey.messages.sort_by(|a, b| time(a).total_cmp(&time(b)));
         Ok(survey)
     }
@@ -158,7 +162,7 @@ impl Engine {
                     .ok_or_else(|| unreachable(&survey))?;
                 let key = self.core.add_endpoint(route, Phase::Silent);
                 self.core.pair(key, pair);
-                self.acquaint(key, survey);
+                self.acquaint_new(key, survey)?;
                 key
             }
         };
@@ -172,21 +176,30 @@ impl Engine {
 
     /// Learns about the peer of an endpoint that it opened.
     pub(super) fn meet(&mut self, key: Key, address: &[u8]) {
-        match self.survey(address) {
-            Ok(survey) => self.acquaint(key, survey),
-            Err(error) => self.core.fail(key, error.status()),
+        let survey = self.survey(address);
+        if let Err(error) = survey.and_then(|survey| self.acquaint(key, survey)) {
+            ucs::error!("{error}");
+            self.core.give_up(key, &error);
         }
     }
 
+    /// The same for an endpoint that the caller has yet to get. On failure it is gone.
+    pub(super) fn acquaint_new(&mut self, key: Key, survey: Survey) -> Result<()> {
+        self.acquaint(key, survey).inspect_err(|error| {
+            self.core.end(key, error.status());
+            self.settle();
+        })
+    }
+
     /// Gives an endpoint its lanes and its tables.
-    pub(super) fn acquaint(&mut self, key: Key, survey: Survey) {
+    fn acquaint(&mut self, key: Key, survey: Survey) -> Result<()> {
         let Some(route) = self
             .core
             .endpoints
             .get(key)
             .and_then(|endpoint| endpoint.route)
         else {
-            return;
+            return Ok(());
         };
         let reached = survey
             .messages
@@ -195,6 +208,7 @@ impl Engine {
         let messages = reached.map_or(self.core.ifaces[route.iface.index()].attr, |reach| {
             reach.attr
         });
+        self.core.judge_survey(&survey, &messages)?;
         let inputs = self.core.inputs(
             messages,
             survey.one_sided.iter().map(|reach| reach.attr).collect(),
@@ -218,6 +232,7 @@ impl Engine {
                 self.explain(EndpointId(key)).as_bytes(),
             );
         }
+        Ok(())
     }
 }
 
@@ -228,8 +243,8 @@ fn unreachable(survey: &Survey) -> Error {
         .map(|(name, why)| format!("{name}: {why}"))
         .collect();
     let text = format!(
-        "no transport carries messages to worker {:016x} ({}); check UCX_TLS and UCX_NET_DEVICES at both ends",
-        survey.peer.worker,
+        "no transport carries messages to {} ({}); check UCX_TLS and UCX_NET_DEVICES at both ends",
+        origin::name(survey.peer.worker, &survey.peer.address),
         reasons.join("; ")
     );
     Error::new(Status::Unreachable, text)
@@ -273,6 +288,7 @@ impl Core {
                 link,
                 endpoint: None,
                 listener: None,
+                ticket: None,
             }),
             iface,
             link,
@@ -309,15 +325,18 @@ impl Core {
             iface,
             link,
             listener,
+            ticket,
             ..
         } = self.paths[path];
         let route = Route { path, iface, link };
-        let result = match (message.id, listener) {
-            (id::HELLO | id::KNOCK, None) => self.greeted(route, message),
-            (id::JOIN, None) => self.joined(route, message),
-            (id::DIAL, Some(_)) => self.dialed(path, message),
-            _ => Err(Status::Protocol.into()),
-        };
+        let mut result = Ok(());
+        match (message.id, listener, ticket) {
+            (_, Some(_), _) => self.caller_spoke(path, message),
+            (_, _, Some(ticket)) => self.server_answered(path, ticket, message),
+            (id::HELLO | id::KNOCK, ..) => result = self.greeted(route, message),
+            (id::JOIN, ..) => result = self.joined(route, message),
+            _ => result = Err(Status::Protocol.into()),
+        }
         if let Err(why) = result {
             ucs::warn!("dropping a connection: {why}");
             self.drop_path(path);

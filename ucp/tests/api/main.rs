@@ -4,9 +4,11 @@
 mod harness;
 
 mod active;
+mod admission;
 mod cancel;
 mod datatypes;
 mod death;
+mod detours;
 mod examples;
 mod flood;
 mod futures;
@@ -15,6 +17,7 @@ mod listeners;
 mod matching;
 mod memory;
 mod pairing;
+mod process;
 mod rma;
 mod setup;
 mod sleep;

@@ -70,7 +70,7 @@ pub fn resident() -> usize {
     (kib("RssAnon:") + kib("RssShmem:")) << 10
 }
 
-fn descriptors() -> usize {
+pub fn descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::process::{self, Command, Stdio};
 use std::{env, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use ucp::Address;
 
 const PARENT: &str = "FERRUX_TEST_PARENT";
@@ -16,8 +17,9 @@ thread_local! {
 }
 
 /// Runs this test again, with no settings but those that keep it on this host.
-fn again() -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+fn again(launcher: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command.args(launcher).arg(env::current_exe().unwrap());
     command.args([TEST.get(), "--exact", "--include-ignored", "--nocapture"]);
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"UCX_"))
     {
@@ -32,7 +34,7 @@ pub fn alone(test: impl FnOnce()) {
     if env::var_os(ALONE).is_some() {
         return test();
     }
-    let output = again().env(ALONE, "1").output().unwrap();
+    let output = again(&[]).env(ALONE, "1").output().unwrap();
     let text = [output.stdout, output.stderr].concat();
     let text = String::from_utf8_lossy(&text);
     assert!(
@@ -77,7 +79,12 @@ pub struct Child {
 impl Child {
     /// Waits until the child has called [`parent`].
     pub fn spawn(parent: &Address) -> Self {
-        let mut command = again();
+        Self::spawn_under(&[], parent)
+    }
+
+    /// The same, through a command that runs its further arguments.
+    pub fn spawn_under(launcher: &[&str], parent: &Address) -> Self {
+        let mut command = again(launcher);
         command.env(PARENT, encode(parent));
         let mut process = command
             .stdin(Stdio::piped())
@@ -88,6 +95,10 @@ impl Child {
         let address = lines.find_map(|line| Some(decode(line.ok()?.strip_prefix(PARENT)?.trim())));
         let address = address.expect("the child ended early");
         Self { process, address }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
     }
 
     pub fn kill(&mut self) {
