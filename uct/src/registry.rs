@@ -9,6 +9,7 @@ pub static COMPONENTS: &[&Component] = &[
     &crate::loopback::COMPONENT,
     &crate::shm::COMPONENT,
     &crate::cma::COMPONENT,
+    &crate::ib::rc::COMPONENT,
     &crate::tcp::COMPONENT,
     &crate::gpu::cuda::COPY,
     &crate::gpu::cuda::IPC,

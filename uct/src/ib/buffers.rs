@@ -5,16 +5,22 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use ucs::{Error, Result};
 
-use super::device::{Device, Region};
+use super::device::{Device, Region, insist};
 use super::queue::Span;
 use super::sys;
 
 /// The most buffers that are registered at once.
 const CHUNK: usize = 64;
+
+/// The bytes of all buffers of the process.
+static MAPPED: AtomicUsize = AtomicUsize::new(0);
 
 /// A buffer's number, counted from 0 in the order of their making.
 pub type Slot = u32;
@@ -29,6 +35,7 @@ unsafe impl Send for Mapping {}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        MAPPED.fetch_sub(self.len, Relaxed);
         // SAFETY: it was mapped with this length, and no reference into it is left.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
@@ -58,16 +65,36 @@ impl Buffers {
         self.slots.len()
     }
 
+    /// The most memory that this process may lock, if there is a limit that it is held to.
+    pub fn locked_limit() -> Option<usize> {
+        let exempt =
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        getrlimit(Resource::Memlock)
+            .current
+            .filter(|_| !exempt)
+            .map(|limit| limit as usize)
+    }
+
     /// Adds buffers until there are `count`. After an error, those that were added stay.
+    ///
+    /// Once it has some, the buffers of the whole process keep to half of the limit on locked
+    /// memory, which queue pairs and callers' memory need too.
     pub fn grow_to(&mut self, count: usize) -> Result<()> {
+        let optional = (1..count).contains(&self.count());
+        let limit = optional.then(Self::locked_limit).flatten();
         let stride = self.size.next_multiple_of(64);
         while self.count() < count {
             let more = CHUNK.min(count - self.count());
             let (len, rights) = (more * stride, ProtFlags::READ | ProtFlags::WRITE);
+            if limit.is_some_and(|limit| MAPPED.load(Relaxed) + len > limit / 2) {
+                let cause = std::io::Error::from_raw_os_error(libc::ENOMEM);
+                return Err(self.device.error("add buffers", cause));
+            }
             // SAFETY: a fresh mapping overlaps nothing.
             let raw =
                 unsafe { mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE) }
                     .map_err(|cause| Error::os("map buffers", cause))?;
+            MAPPED.fetch_add(len, Relaxed);
             let start = NonNull::new(raw.cast()).expect("mappings are never at address 0");
             let (mapping, address) = (Mapping { start, len }, raw.expose_provenance());
             // SAFETY: the mapping is ours, outlives the region, and has no remote access. Keeping
@@ -103,5 +130,56 @@ impl Buffers {
         let start = ptr::with_exposed_provenance_mut(self.slots[slot as usize].0);
         // SAFETY: the buffer lies in a mapping that `self` owns, and the device leaves it alone.
         unsafe { std::slice::from_raw_parts_mut(start, self.size) }
+    }
+}
+
+/// Buffers to take and give back. More are made when they run out.
+pub struct Pool {
+    pub buffers: Buffers,
+    free: Vec<Slot>,
+    most: usize,
+}
+
+impl Pool {
+    /// Starts with `least` buffers of `size` bytes.
+    pub fn new(device: &Arc<Device>, size: usize, least: usize, most: usize) -> Result<Self> {
+        let mut buffers = Buffers::new(device, size);
+        buffers.grow_to(least)?;
+        let mut free = Vec::with_capacity(most);
+        free.extend(0..least as Slot);
+        Ok(Self {
+            buffers,
+            free,
+            most,
+        })
+    }
+
+    /// Whether this many can be taken, which is at most as many as it started with.
+    #[inline]
+    pub fn has(&mut self, count: usize) -> bool {
+        self.free.len() >= count || self.grow() >= count
+    }
+
+    #[cold]
+    fn grow(&mut self) -> usize {
+        let before = self.buffers.count();
+        if let Err(why) = self.buffers.grow_to(self.most.min(before + CHUNK)) {
+            ucs::warn_once!("sends may wait for buffers: {why}");
+            self.most = before;
+        }
+        self.free
+            .extend(before as Slot..self.buffers.count() as Slot);
+        self.free.len()
+    }
+
+    /// A buffer that [`has`](Self::has) promised.
+    #[inline]
+    pub fn take(&mut self) -> Slot {
+        self.free.pop().expect("a buffer is free")
+    }
+
+    #[inline]
+    pub fn give(&mut self, slot: Slot) {
+        self.free.push(slot);
     }
 }

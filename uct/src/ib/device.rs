@@ -17,9 +17,11 @@ use ucs::{Error, Result, Status};
 use super::place::Place;
 use super::sys::{self, Verbs};
 
-/// What is open in this process, so that transports and contexts share it. The key is the process,
-/// since a forked child cannot use its parent's devices, and the library's own device.
-static OPEN: Mutex<Vec<((u32, usize), Weak<Device>)>> = Mutex::new(Vec::new());
+/// The process, since a forked child cannot use its parent's devices, and the library's own device.
+type Identity = (u32, usize);
+
+/// What is open in this process, so that transports and contexts share it.
+static OPEN: Mutex<Vec<(Identity, Weak<Device>)>> = Mutex::new(Vec::new());
 
 pub struct Device {
     pub verbs: Arc<Verbs>,
@@ -28,6 +30,7 @@ pub struct Device {
     pub place: Place,
     /// Its directory in sysfs.
     pub directory: PathBuf,
+    process: u32,
     context: NonNull<sys::Context>,
     pd: NonNull<sys::Pd>,
 }
@@ -105,6 +108,7 @@ impl Device {
                 directory: directory.into(),
                 name,
                 limits,
+                process: process::id(),
                 context,
                 pd,
             };
@@ -113,6 +117,11 @@ impl Device {
             }
             Ok(Arc::new(device))
         }
+    }
+
+    /// Whether this is a forked child, which must leave its parent's objects alone.
+    pub fn is_inherited(&self) -> bool {
+        self.process != process::id()
     }
 
     pub fn context(&self) -> *mut sys::Context {
@@ -243,8 +252,21 @@ impl Device {
     }
 }
 
+/// Makes something that locks about `bytes` of memory, at the price of idle registrations.
+pub fn insist<T>(bytes: usize, mut make: impl FnMut() -> Result<T>) -> Result<T> {
+    loop {
+        match make() {
+            Err(why) if why.status() == Status::NoMemory && ucs::rcache::make_room(bytes) => {}
+            result => return result,
+        }
+    }
+}
+
 impl Drop for Device {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
         // SAFETY: every object in the domain holds the device, so none is left.
         unsafe {
             (self.verbs.dealloc_pd)(self.pd());
@@ -268,7 +290,9 @@ unsafe impl Sync for Region {}
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: it is registered, and not used again.
-        unsafe { (self.device.verbs.dereg_mr)(self.raw.as_ptr()) };
+        if !self.device.is_inherited() {
+            // SAFETY: it is registered, and not used again.
+            unsafe { (self.device.verbs.dereg_mr)(self.raw.as_ptr()) };
+        }
     }
 }

@@ -8,12 +8,15 @@
 mod buffers;
 mod config;
 mod device;
+mod memory;
 mod objects;
 mod path;
 mod place;
 mod port;
 mod queue;
+pub mod rc;
 mod reliable;
 mod sys;
+mod thread;
 mod ud;
 mod verbs;

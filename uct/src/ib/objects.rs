@@ -25,6 +25,8 @@ pub const QKEY: u32 = 0x0fe2_2c01;
 struct Owned<T> {
     raw: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// A forked child must leave its parent's objects alone.
+    process: u32,
 }
 
 // SAFETY: libibverbs lets any thread use any object.
@@ -42,12 +44,19 @@ impl<T> Owned<T> {
     ) -> Result<Self> {
         let raw =
             NonNull::new(raw).ok_or_else(|| device.last_error(format_args!("create {what}")))?;
-        Ok(Self { raw, destroy })
+        Ok(Self {
+            raw,
+            destroy,
+            process: std::process::id(),
+        })
     }
 }
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return;
+        }
         // SAFETY: its owner declares it before all that it depends on, so those still exist.
         unsafe { (self.destroy)(self.raw.as_ptr()) };
     }

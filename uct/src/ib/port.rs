@@ -85,6 +85,21 @@ impl Port {
         Ok(ports)
     }
 
+    /// The same, but only the ports that `suits` a transport.
+    pub fn open_suitable(
+        settings: &Settings,
+        config: &IbConfig,
+        suits: impl Fn(&Self) -> Result<()>,
+    ) -> Result<Vec<Arc<Self>>> {
+        let mut ports = Self::open_all(settings, config)?;
+        let mut refusal = Ok(());
+        ports.retain(|port| suits(port).map_err(|why| refusal = Err(why)).is_ok());
+        if ports.is_empty() {
+            refusal?;
+        }
+        Ok(ports)
+    }
+
     fn open(device: &Arc<Device>, number: u8, config: &IbConfig, here: &Place) -> Result<Self> {
         let name = format!("{}:{number}", device.name);
         let mut attr = sys::PortAttr::default();

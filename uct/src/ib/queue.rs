@@ -47,7 +47,7 @@ impl Shape {
 }
 
 /// Registered memory of this process.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     pub address: usize,
     pub len: u32,
@@ -188,7 +188,8 @@ pub trait Queues: Send + Sized + 'static {
     /// The [`Received::source`] of messages that arrive on the pair.
     fn source(pair: &Self::Pair) -> u32;
 
-    /// Whether the pair takes one more request. If not, a later completion changes that.
+    /// Whether the pair takes one more message or transfer, which is up to
+    /// [`Transfer::MAX_BLOCKS`](crate::Transfer::MAX_BLOCKS) requests. If not, a later completion changes that.
     #[inline]
     fn can_send(&mut self, _pair: &mut Self::Pair) -> bool {
         true
@@ -201,6 +202,15 @@ pub trait Queues: Send + Sized + 'static {
         immediate: u32,
         head: Head,
         payload: &[u8],
+        signal: bool,
+    ) -> Result<(), Status>;
+
+    /// Writes `bytes`, no more than a message's inline payload, from the request.
+    fn write_inline(
+        &mut self,
+        pair: &mut Self::Pair,
+        bytes: &[u8],
+        remote: Remote,
         signal: bool,
     ) -> Result<(), Status>;
 

@@ -160,11 +160,7 @@ impl Queues for VerbsQueues {
         payload: &[u8],
         signal: bool,
     ) -> Result<(), Status> {
-        let mut pieces = [&head, payload].map(|bytes| sys::Sge {
-            addr: bytes.as_ptr().expose_provenance() as u64,
-            length: bytes.len() as u32,
-            lkey: 0,
-        });
+        let mut pieces = [&head, payload].map(inline);
         let request = sys::SendWr {
             opcode: sys::WR_SEND_WITH_IMM,
             send_flags: sys::SEND_INLINE,
@@ -176,15 +172,26 @@ impl Queues for VerbsQueues {
         unsafe { self.submit(pair, request, &mut pieces[..count], signal) }
     }
 
+    fn write_inline(
+        &mut self,
+        pair: &mut Pair,
+        bytes: &[u8],
+        remote: Remote,
+        signal: bool,
+    ) -> Result<(), Status> {
+        let request = sys::SendWr {
+            opcode: sys::WR_RDMA_WRITE,
+            send_flags: sys::SEND_INLINE,
+            wr: rdma(remote),
+            ..Default::default()
+        };
+        // SAFETY: the call copies the bytes.
+        unsafe { self.submit(pair, request, &mut [inline(bytes)], signal) }
+    }
+
     #[inline]
     unsafe fn post(&mut self, pair: &mut Pair, work: Work, signal: bool) -> Result<(), Status> {
         let mut request = sys::SendWr::default();
-        let rdma = |Remote { address, rkey }| sys::Target {
-            rdma: sys::RdmaTarget {
-                remote_addr: address,
-                rkey,
-            },
-        };
         let atomic = |Remote { address, rkey }, compare_add, swap| sys::Target {
             atomic: sys::AtomicTarget {
                 remote_addr: address,
@@ -224,4 +231,22 @@ impl Queues for VerbsQueues {
     fn halt(&mut self, pair: &mut Pair) {
         pair.qp.halt();
     }
+}
+
+#[inline]
+fn inline(bytes: &[u8]) -> sys::Sge {
+    sys::Sge {
+        addr: bytes.as_ptr().expose_provenance() as u64,
+        length: bytes.len() as u32,
+        lkey: 0,
+    }
+}
+
+#[inline]
+fn rdma(Remote { address, rkey }: Remote) -> sys::Target {
+    let rdma = sys::RdmaTarget {
+        remote_addr: address,
+        rkey,
+    };
+    sys::Target { rdma }
 }
