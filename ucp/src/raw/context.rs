@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
 use ucs::{Error, Result, Status};
-use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, registry::COMPONENTS};
+use uct::registry::{COMPONENTS, is_opt_in};
+use uct::{Component, MemoryDomain, MemoryType, MemoryTypes};
 
 use super::config::{ProtocolConfig, tables};
 use super::region::Regions;
@@ -98,7 +99,9 @@ fn names(component: &Component) -> Vec<&'static str> {
 
 fn open_transports(settings: &Settings, allowed: &AllowList) -> Result<Vec<Transport>> {
     let open = |&component: &&'static Component| {
+        let is_unasked = is_opt_in(component) && !matches!(allowed, AllowList::Only(_));
         let domain = match allowed.allows_any(&names(component)) {
+            true if is_unasked => Err(Error::new(Status::Unsupported, "not named in UCX_TLS")),
             true => (component.open)(settings),
             false => Err(Error::new(Status::Unsupported, "left out by UCX_TLS")),
         };

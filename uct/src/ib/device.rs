@@ -40,7 +40,8 @@ unsafe impl Send for Device {}
 // SAFETY: the same.
 unsafe impl Sync for Device {}
 
-fn text(chars: &[c_char]) -> String {
+/// A C string in an array.
+pub fn text(chars: &[c_char]) -> String {
     let bytes: Vec<u8> = chars.iter().map(|&char| char as u8).collect();
     let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
     text.to_string_lossy().into()

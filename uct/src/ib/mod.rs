@@ -5,7 +5,9 @@
 
 #![allow(dead_code, unused_imports)]
 
+mod background;
 mod buffers;
+pub mod cm;
 mod config;
 mod device;
 mod memory;
@@ -18,5 +20,5 @@ pub mod rc;
 mod reliable;
 mod sys;
 mod thread;
-mod ud;
+pub mod ud;
 mod verbs;

@@ -58,6 +58,12 @@ impl<W: Wire> Reliable<W> {
         Ok(Self { station, wire })
     }
 
+    /// Makes progress with no worker to watch the descriptor.
+    fn poll_alone(&mut self) -> usize {
+        self.wire.ready();
+        self.progress(&mut Nobody).events
+    }
+
     /// Lets a link that was just made or changed say so.
     fn pushed(&mut self, link: Link) -> Link {
         self.push();
@@ -203,7 +209,7 @@ impl<W: Wire> Drop for Reliable<W> {
         self.station.shut();
         let (mut least, mut headway) = (usize::MAX, Instant::now());
         loop {
-            let events = self.progress(&mut Nobody).events;
+            let events = self.poll_alone();
             let (left, now) = (self.station.undelivered(), Instant::now());
             if left < least {
                 (least, headway) = (left, now);
@@ -224,7 +230,7 @@ impl<W: Wire> Drop for Reliable<W> {
                 && Instant::now() < deadline
             {
                 std::thread::sleep(LINGER_PAUSE);
-                self.progress(&mut Nobody);
+                self.poll_alone();
             }
             if farewell < FAREWELLS {
                 self.station.repeat();

@@ -25,9 +25,8 @@ use ucs::{Result, Status, slab::Key};
 
 pub use self::iface::Reliable;
 pub use self::packet::{MIN_MTU, Place};
-pub use self::patience::Timing;
+pub use self::patience::{Timing, finite};
 pub use self::roster::Roster;
-pub use self::sender::MAX_WINDOW;
 pub use self::station::Rules;
 use crate::{Cost, Rest};
 

@@ -5,11 +5,24 @@
 
 use std::time::{Duration, Instant};
 
+use ucs::config::Time;
+
 /// Idle links are looked over this many times in one time-out.
 const ROUNDS: u32 = 8;
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// The sentinel is first asked with this probe. An idle link starts just before it.
 const SENTINEL_FROM: u16 = 8;
+/// Workers look at the clock about this often.
+const MIN_PAUSE: Duration = Duration::from_millis(1);
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// Stands for `inf`, and can still be added to an `Instant`.
+const FOREVER: Duration = Duration::from_secs(1 << 32);
+
+/// A setting's duration, fit for arithmetic.
+pub fn finite(time: Time) -> Duration {
+    time.duration()
+        .map_or(FOREVER, |it| it.clamp(MIN_PAUSE, FOREVER))
+}
 
 /// A station's time-outs.
 #[derive(Clone, Copy, Debug)]
@@ -25,11 +38,21 @@ pub struct Timing {
 impl Timing {
     /// Leaves room for so many probes that loss alone cannot end a link.
     pub fn backing_off(first_pause: Duration, timeout: Duration) -> Self {
+        let timeout = timeout.max(MIN_TIMEOUT);
         let last_pause = MAX_PAUSE.max(first_pause).min(timeout / 32);
         Self {
             first_pause: first_pause.min(last_pause),
             last_pause,
             timeout,
+        }
+    }
+
+    /// Gives up after a number of probes at one pace.
+    pub fn steady(pause: Duration, probes: u32) -> Self {
+        Self {
+            first_pause: pause,
+            last_pause: pause,
+            timeout: pause.saturating_mul(probes.saturating_add(1)).min(FOREVER),
         }
     }
 

@@ -1,7 +1,6 @@
 //! Buffers that a link borrows only while it has traffic, so that an idle one is small.
 
 pub struct Spares<T> {
-    #[expect(clippy::vec_box, reason = "links hold the same boxes")]
     stack: Vec<Box<T>>,
     /// How many at the bottom nobody has needed since the last trim.
     unused: usize,

@@ -21,6 +21,8 @@ use crate::{Attr, IfaceId, Rest, Sent, Sink};
 
 /// No event tells of room on a full wire, which drains by itself.
 const FULL_WIRE: Duration = Duration::from_micros(100);
+/// The most that [`Rules::window`] counts for.
+const MAX_BACKLOG: usize = 4096;
 
 /// A station's settings.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +82,8 @@ impl<R> Drop for Detached<R> {
 }
 
 impl<R: Copy + PartialEq> Station<R> {
-    pub fn new(mut identity: Identity, rules: Rules, now: Instant) -> Self {
+    pub fn new(mut identity: Identity, mut rules: Rules, now: Instant) -> Self {
+        rules.window = rules.window.clamp(1, MAX_BACKLOG);
         // No key has this bit, so no handle is 0.
         identity.mask |= 1 << 31;
         Self {

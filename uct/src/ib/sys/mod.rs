@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod layout;
+pub mod rdmacm;
 mod types;
 
 use std::error::Error as _;
@@ -69,7 +70,6 @@ macro_rules! c_functions {
     };
 }
 
-#[allow(unused_imports, reason = "for the bindings of the other libraries")]
 pub(crate) use c_functions;
 
 c_functions! {

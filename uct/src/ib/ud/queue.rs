@@ -9,7 +9,7 @@ use crate::ib::path::Path;
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
 
-/// Names a port that a queue can send to, for as long as the queue lasts.
+/// Names a port that a queue can send to, for as long as the queue lasts. They count up from 0.
 pub type Destination = u32;
 
 /// One datagram queue pair, with its completion queue and all its buffers.

@@ -1,0 +1,217 @@
+//! A datagram queue as a station's wire.
+
+use std::sync::Arc;
+
+use ucs::{Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::queue::{Datagrams, Destination};
+use super::sentinel::Sentinel;
+use crate::ib::path::{Fixed, Gid, Path, PortAddress};
+use crate::ib::port::Port;
+use crate::ib::queue::Shape;
+use crate::ib::reliable::{Arrival, Desk, Place, Post, Wire};
+use crate::{Cost, Interest, Registrar, Rest};
+
+/// The buffers of each kind that a worker pins until it has a peer.
+const IDLE_BUFFERS: usize = 16;
+
+/// The queue pair numbers of a worker and of its sentinel, which have 24 bits each.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Numbers([[u8; 3]; 2]);
+
+impl Numbers {
+    fn new(worker: u32, sentinel: u32) -> Self {
+        Self(
+            [worker, sentinel]
+                .map(u32::to_le_bytes)
+                .map(|[bytes @ .., _]| bytes),
+        )
+    }
+
+    #[inline]
+    fn of(self, desk: Desk) -> u32 {
+        let [a, b, c] = self.0[desk as usize];
+        u32::from_le_bytes([a, b, c, 0])
+    }
+}
+
+/// What a [`Place`] means here: a station, and the two GIDs that its peer uses.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Whereabouts {
+    fixed: Fixed,
+    gid: Gid,
+    peer_gid: Gid,
+    numbers: Numbers,
+}
+
+impl Whereabouts {
+    pub fn of(place: &Place) -> Self {
+        zerocopy::transmute!(*place)
+    }
+
+    pub fn worker(&self) -> u32 {
+        self.numbers.of(Desk::Worker)
+    }
+
+    /// The way there from a port.
+    pub fn path(&self, port: &Port) -> Result<Path> {
+        let packed = [self.fixed.as_bytes(), &[1], self.gid.as_bytes()].concat();
+        port.path_back(self.peer_gid, &PortAddress::unpack(&packed)?.0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Route {
+    destination: Destination,
+    numbers: Numbers,
+    mtu: u16,
+}
+
+// The size that the test of an idle link's state allows for.
+const _: () = assert!(size_of::<Route>() <= 16);
+
+pub struct UdWire<Q: Datagrams> {
+    queue: Q,
+    port: Arc<Port>,
+    /// By destination.
+    paths: Vec<Path>,
+    sentinel: Arc<Sentinel>,
+    station: u64,
+    registrar: Registrar,
+}
+
+impl<Q: Datagrams> UdWire<Q> {
+    pub fn open(port: &Arc<Port>, sentinel: Arc<Sentinel>, registrar: &Registrar) -> Result<Self> {
+        let config = &port.config;
+        let shape = Shape {
+            message: port.mtu_bytes(),
+            receives: config.rx_queue_len.get(),
+            receive_batch: config.rx_max_batch.get(),
+            sends: config.tx_queue_len.get(),
+            completions: 0,
+            inline: config.tx_min_inline.bytes(),
+        };
+        let mut queue = Q::open(port, shape)?;
+        queue.reserve(IDLE_BUFFERS)?;
+        registrar.add(queue.cq().fd(), 0, Interest::Read)?;
+        Ok(Self {
+            queue,
+            port: Arc::clone(port),
+            paths: Vec::new(),
+            station: sentinel.roster.enter(),
+            sentinel,
+            registrar: registrar.clone(),
+        })
+    }
+
+    /// The identity under which the sentinel answers for it.
+    pub fn station(&self) -> u64 {
+        self.station
+    }
+
+    fn numbers(&self) -> Numbers {
+        Numbers::new(self.queue.number(), self.sentinel.number)
+    }
+}
+
+impl<Q: Datagrams> Post for UdWire<Q> {
+    type Route = Route;
+
+    fn route(&mut self, place: &Place) -> Result<Route> {
+        let whereabouts = Whereabouts::of(place);
+        let path = whereabouts.path(&self.port)?;
+        let destination = self.queue.destination(&path)?;
+        if self.paths.is_empty()
+            && let Err(why) = self.queue.reserve(usize::MAX)
+        {
+            ucs::warn_once!("datagrams will be slow for want of buffers: {why}");
+        }
+        if destination as usize == self.paths.len() {
+            self.paths.push(path);
+        }
+        Ok(Route {
+            destination,
+            numbers: whereabouts.numbers,
+            mtu: path.mtu_bytes() as u16,
+        })
+    }
+
+    fn return_place(&self, route: Route) -> Place {
+        let path = &self.paths[route.destination as usize];
+        zerocopy::transmute!(Whereabouts {
+            fixed: self.port.address().fixed,
+            gid: path.local,
+            peer_gid: path.remote,
+            numbers: self.numbers(),
+        })
+    }
+
+    #[inline]
+    fn mtu(&self, route: Route) -> usize {
+        route.mtu.into()
+    }
+
+    #[inline]
+    fn send(&mut self, route: Route, desk: Desk, _: u64, parts: [&[u8]; 3]) -> bool {
+        self.queue
+            .send(route.destination, route.numbers.of(desk), parts)
+    }
+}
+
+impl<Q: Datagrams> Wire for UdWire<Q> {
+    fn cost(&self) -> Cost {
+        self.port.cost(None, Q::OVERHEAD)
+    }
+
+    fn address(&self) -> Vec<u8> {
+        let mut address = Vec::new();
+        self.port.address().pack(&mut address);
+        address.extend(self.numbers().as_bytes());
+        address
+    }
+
+    fn locate(&self, address: &[u8]) -> Result<(Place, Cost)> {
+        let (peer, rest) = PortAddress::unpack(address)?;
+        let numbers = Numbers::read_from_bytes(rest).map_err(|_| Status::InvalidAddress)?;
+        let path = self.port.path_to(&peer)?;
+        let place = zerocopy::transmute!(Whereabouts {
+            fixed: peer.fixed,
+            gid: path.remote,
+            peer_gid: path.local,
+            numbers,
+        });
+        Ok((place, self.port.cost(Some(&path), Q::OVERHEAD)))
+    }
+
+    #[inline]
+    fn receive(&mut self, mut report: impl FnMut(Arrival<'_, Route>)) -> Result<usize, Status> {
+        self.queue
+            .poll(|packet| report(Arrival::Packet(packet, None)))
+    }
+
+    fn ready(&mut self) {
+        self.queue.cq().take_events();
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.queue.arm() {
+            Rest::Idle
+        } else {
+            Rest::Busy
+        }
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        self.queue.flush()
+    }
+}
+
+impl<Q: Datagrams> Drop for UdWire<Q> {
+    fn drop(&mut self) {
+        self.registrar.remove(self.queue.cq().fd());
+        self.sentinel.roster.leave(self.station);
+    }
+}
