@@ -12,8 +12,8 @@ use crate::code::{Code, Reply, Result, invalid};
 use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
-use crate::request::{Kind, Role};
-use crate::submit::{Buffer, transfer};
+use crate::request::Kind;
+use crate::submit::{Buffer, message, transfer};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -282,14 +282,14 @@ fn send(
         params.has_flag(UCP_AM_SEND_FLAG_RNDV),
     );
     let to = ep.id;
-    let role = Role::outbound(Operation::Active, to);
-    // SAFETY: `transfer` passes data that outlives the operation.
-    transfer(
-        ep.worker(),
-        role,
+    // SAFETY: `message` passes data that outlives the operation.
+    message(
+        ep,
+        Operation::Active,
         buffer,
         params,
         #[inline(always)]
+        move |engine, bytes| engine.active_send_now(to, id, [header, bytes], flags),
         move |engine, data, cookie| unsafe {
             engine.active_send(to, id, header, data, flags, cookie)
         },

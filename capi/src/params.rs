@@ -60,6 +60,7 @@ impl Params<'_> {
         if !self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
             return None;
         }
+        std::hint::cold_path();
         // SAFETY: by the contract, this is null or a live memory handle.
         let mapped = self
             .memh()

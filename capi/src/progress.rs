@@ -22,11 +22,19 @@ impl Worker {
     fn progress(&self) -> usize {
         let _lock = self.lock();
         if self.lending.get() || self.watched.get() || !self.backlog.borrow().is_empty() {
+            std::hint::cold_path();
             return self.progress_with_care();
         }
         let polled = self.engine().progress();
         if polled != 0 {
-            self.dispatch_all();
+            // The first event is often the only one, and then the program is waiting for it.
+            let event = self.engine().next_completion();
+            if let Some((cookie, outcome)) = event {
+                self.dispatch(Event::Completed(cookie, outcome));
+            }
+            if self.engine().has_events() || !self.backlog.borrow().is_empty() {
+                self.dispatch_all();
+            }
         }
         polled
     }

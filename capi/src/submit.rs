@@ -1,16 +1,22 @@
 //! The one way in which every operation starts: from C's options to the engine and back.
 
+use std::hint::cold_path;
 use std::ptr::{self, NonNull};
+use std::slice;
 
-use ucp::raw::{Data, Engine, Iov, Operation, Outcome, Posted, RequestId};
+use ucp::raw::{Data, Engine, Iov, MemoryType, Operation, Outcome, Posted, RequestId, Sent};
 
 use crate::abi::*;
 use crate::code::{Code, Reply, Result, invalid};
 use crate::datatype::{self, BYTES, Packing};
+use crate::endpoint::Endpoint;
 use crate::params::Params;
 use crate::pool::Header;
 use crate::request::{Kind, Request, Role, Task};
 use crate::worker::Worker;
+
+/// Longer messages rarely leave at once, and would have their memory classified twice.
+const LONGEST_AT_ONCE: usize = 8 << 10;
 
 /// The address of a buffer that the caller lends to an operation. By the contract, it fits the
 /// operation's count and datatype, and is left alone until the operation completes.
@@ -25,6 +31,72 @@ impl Buffer {
     }
 }
 
+/// Starts a message. The commonest ones leave by `now`, with no thought of a request.
+#[inline(always)]
+pub fn message(
+    ep: &Endpoint,
+    operation: Operation,
+    (buffer, count): (Buffer, usize),
+    params: Params,
+    now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
+    post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
+) -> Result<Reply> {
+    let (worker, mut sent) = (ep.worker(), None);
+    if !worker.is_shared()
+        && !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        && let Some(len @ 1..=LONGEST_AT_ONCE) = byte_count(count, params)
+        && (params.memory()).unwrap_or_else(|| worker.context.classify(buffer.0))
+            == MemoryType::Host
+    {
+        // SAFETY: by the contract, the buffer is readable, and it is host memory.
+        sent = now(&mut worker.engine(), unsafe {
+            slice::from_raw_parts(buffer.0 as *const u8, len)
+        });
+        if sent == Some(Sent::Done) {
+            return Ok(Code::OK.into());
+        }
+    }
+    cold_path();
+    Ok(message_by_request(
+        ep,
+        operation,
+        (buffer, count),
+        params,
+        sent.is_some(),
+        post,
+    ))
+}
+
+#[inline(never)]
+fn message_by_request(
+    ep: &Endpoint,
+    operation: Operation,
+    buffer: (Buffer, usize),
+    params: Params,
+    queued: bool,
+    post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
+) -> Reply {
+    let to = ep.id;
+    let post = move |engine: &mut Engine, data, cookie| match queued {
+        true => engine.await_drain(to, cookie),
+        false => post(engine, data, cookie),
+    };
+    transfer(
+        ep.worker(),
+        Role::outbound(operation, to),
+        buffer,
+        params,
+        post,
+    )
+    .unwrap_or_else(Reply::from)
+}
+
+/// The length of a buffer, if it is contiguous.
+#[inline(always)]
+fn byte_count(count: usize, params: Params) -> Option<usize> {
+    datatype::element_size(params.datatype().unwrap_or(BYTES))?.checked_mul(count)
+}
+
 /// Starts an operation on a buffer. `post` gets data that stays valid until it completes.
 #[inline(always)]
 pub fn transfer(
@@ -34,8 +106,8 @@ pub fn transfer(
     params: Params,
     post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
 ) -> Result<Reply> {
-    let size = datatype::element_size(params.datatype().unwrap_or(BYTES));
-    let Some(len) = size.and_then(|size| size.checked_mul(count)) else {
+    let Some(len) = byte_count(count, params) else {
+        cold_path();
         // A copy, so that the common path need not keep the closure in memory.
         return transfer_pieces(worker, role, (buffer, count), params, &{ post });
     };

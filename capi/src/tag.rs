@@ -11,20 +11,20 @@ use crate::edge::{Out, guard_or, reply};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, transfer};
+use crate::submit::{Buffer, message, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
     let id = ep.id;
-    let role = Role::outbound(Operation::Tag, id);
-    // SAFETY: `transfer` passes data that outlives the operation.
-    transfer(
-        ep.worker(),
-        role,
+    // SAFETY: `message` passes data that outlives the operation.
+    message(
+        ep,
+        Operation::Tag,
         buffer,
         params,
         #[inline(always)]
+        move |engine, bytes| engine.tag_send_now(id, tag, bytes),
         move |engine, data, cookie| unsafe { engine.tag_send(id, tag, data, cookie) },
     )
 }
@@ -52,6 +52,7 @@ fn receive(
     params: Params,
 ) -> Result<Reply> {
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        std::hint::cold_path();
         let found = worker.with(|engine| {
             engine
                 .tag_probe(tag, mask, false)

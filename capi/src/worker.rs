@@ -97,6 +97,12 @@ impl Worker {
         self.lock.as_ref().map(acquire)
     }
 
+    /// Whether several threads may use it at once.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.lock.is_some()
+    }
+
     /// The engine, for a caller that holds the lock.
     #[inline(always)]
     pub fn engine(&self) -> RefMut<'_, Engine> {

@@ -1,5 +1,6 @@
 //! A table that names its values by small keys, which go stale when the value is removed.
 
+use std::hint::cold_path;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 use std::{fmt, mem};
@@ -132,17 +133,27 @@ impl<T> Slab<T> {
     /// The value that `key` names, unless it was removed.
     #[inline]
     pub fn get(&self, key: Key) -> Option<&T> {
-        let slot = self.slots.get(key.index as usize)?;
-        let current = slot.generation == key.generation;
-        slot.value.as_ref().filter(|_| current)
+        if let Some(slot) = self.slots.get(key.index as usize)
+            && slot.generation == key.generation
+            && let Some(value) = &slot.value
+        {
+            return Some(value);
+        }
+        cold_path();
+        None
     }
 
     /// The value that `key` names, for changing, unless it was removed.
     #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        let slot = self.slots.get_mut(key.index as usize)?;
-        let current = slot.generation == key.generation;
-        slot.value.as_mut().filter(|_| current)
+        if let Some(slot) = self.slots.get_mut(key.index as usize)
+            && slot.generation == key.generation
+            && let Some(value) = &mut slot.value
+        {
+            return Some(value);
+        }
+        cold_path();
+        None
     }
 
     /// Takes the value out, which makes every copy of `key` stale.
@@ -159,12 +170,13 @@ impl<T> Slab<T> {
         }
     }
 
-    /// Like [`discard`](Self::discard), for a value that is known to own nothing.
+    /// Makes a last use of a value that is known to own nothing, and frees its slot.
     #[inline(always)]
-    pub fn forget(&mut self, key: Key) {
-        if let Some(value) = self.vacate(key) {
-            mem::forget(value.take());
-        }
+    pub fn consume<R>(&mut self, key: Key, last_use: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let value = self.vacate(key)?;
+        let result = value.as_mut().map(last_use);
+        mem::forget(value.take());
+        result
     }
 
     /// Frees a slot, whose value the caller must clear.

@@ -121,6 +121,12 @@ pub trait Iface: Send {
         Activity::default()
     }
 
+    /// Whether `progress` has nothing to do or to watch until another `&mut` method is called. The
+    /// worker then leaves it out.
+    fn is_dormant(&self) -> bool {
+        false
+    }
+
     /// The descriptor that was registered with `source` is ready. It may be stale.
     fn ready(&mut self, _source: u32, _readiness: Readiness, _sink: &mut dyn Sink) {}
 

@@ -1,5 +1,6 @@
 //! A set of interfaces that one thread polls together.
 
+use std::hint::cold_path;
 use std::ops::{Index, IndexMut};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -36,10 +37,30 @@ impl IfaceId {
     }
 }
 
+struct Slot {
+    iface: Box<dyn Iface>,
+    /// Whether progress skips it, as the last tick found it dormant and nothing has used it since.
+    dormant: bool,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn wake(&mut self, id: IfaceId, awake: &mut Vec<IfaceId>) -> &mut (dyn Iface + 'static) {
+        if self.dormant {
+            cold_path();
+            self.dormant = false;
+            awake.push(id);
+        }
+        &mut *self.iface
+    }
+}
+
 /// Polls interfaces on every call, and their descriptors by the clock.
 pub struct Worker {
     id: u64,
-    ifaces: Vec<Box<dyn Iface>>,
+    ifaces: Vec<Slot>,
+    /// The interfaces that are not dormant.
+    awake: Vec<IfaceId>,
     reactor: Reactor,
     /// Calls left until the clock is read, out of `stride`.
     countdown: u32,
@@ -61,6 +82,7 @@ impl Worker {
         Ok(Self {
             id: u64::from_ne_bytes(Self::random()?),
             ifaces: Vec::new(),
+            awake: Vec::new(),
             reactor: Reactor::new()?,
             countdown: 1,
             stride: 1,
@@ -105,16 +127,18 @@ impl Worker {
             secret: Self::random()?,
             registrar: self.reactor.registrar(id),
         };
-        self.ifaces.push(Arc::clone(domain).open_iface(env)?);
+        let (iface, dormant) = (Arc::clone(domain).open_iface(env)?, false);
+        self.ifaces.push(Slot { iface, dormant });
+        self.awake.push(id);
         Ok(id)
     }
 
     /// Polls the interfaces, and returns the number of events. If that is 0, it polled them all.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let (mut events, mut watch) = (0, false);
-        for iface in &mut self.ifaces {
-            let activity = iface.progress(sink);
+        for id in &self.awake {
+            let activity = self.ifaces[id.index()].iface.progress(sink);
             // The first event after a quiet spell is being waited for. The next call polls them all.
             if activity.events > 0 && std::mem::take(&mut self.idle) {
                 return activity.events;
@@ -124,6 +148,7 @@ impl Worker {
         }
         self.countdown -= 1;
         if self.countdown == 0 {
+            cold_path();
             events += self.keep_time(watch, sink);
         }
         self.idle = events == 0;
@@ -154,10 +179,11 @@ impl Worker {
         let mut events = 0;
         if woke || now - self.last_poll >= interval {
             self.last_poll = now;
-            let ifaces = &mut self.ifaces;
+            let (ifaces, awake) = (&mut self.ifaces, &mut self.awake);
             events = self.reactor.poll(|iface, source, readiness| {
-                if let Some(iface) = ifaces.get_mut(iface) {
-                    iface.ready(source, readiness, sink);
+                if let Some(slot) = ifaces.get_mut(iface) {
+                    slot.wake(IfaceId(iface as u8), awake)
+                        .ready(source, readiness, sink);
                 }
             });
         }
@@ -167,9 +193,13 @@ impl Worker {
         }
         if woke || now - self.last_tick >= TICK {
             self.last_tick = now;
-            self.ifaces
-                .iter_mut()
-                .for_each(|iface| iface.tick(now, sink));
+            self.awake.clear();
+            for (index, slot) in self.ifaces.iter_mut().enumerate() {
+                slot.iface.tick(now, sink);
+                slot.dormant = slot.iface.is_dormant();
+                self.awake
+                    .extend((!slot.dormant).then_some(IfaceId(index as u8)));
+            }
         }
         self.countdown = self.stride;
         events
@@ -184,8 +214,8 @@ impl Worker {
             return false;
         }
         let mut rest = limit.map_or(Rest::Idle, Rest::For);
-        for iface in &mut self.ifaces {
-            rest = rest.min(iface.arm());
+        for index in 0..self.ifaces.len() {
+            rest = rest.min(self[IfaceId(index as u8)].arm());
             if rest == Rest::Busy {
                 return false;
             }
@@ -222,13 +252,13 @@ impl Index<IfaceId> for Worker {
 
     #[inline]
     fn index(&self, id: IfaceId) -> &Self::Output {
-        &*self.ifaces[id.index()]
+        &*self.ifaces[id.index()].iface
     }
 }
 
 impl IndexMut<IfaceId> for Worker {
     #[inline]
     fn index_mut(&mut self, id: IfaceId) -> &mut Self::Output {
-        &mut *self.ifaces[id.index()]
+        self.ifaces[id.index()].wake(id, &mut self.awake)
     }
 }

@@ -79,6 +79,14 @@ impl Context {
     /// The type of the memory at an address.
     #[inline]
     pub fn classify(&self, address: usize) -> MemoryType {
+        match self.devices.is_empty() {
+            true => MemoryType::Host,
+            false => self.ask_devices(address),
+        }
+    }
+
+    #[inline(never)]
+    fn ask_devices(&self, address: usize) -> MemoryType {
         let mut domains = self.devices.iter();
         domains
             .find_map(|domain| domain.classify(address))

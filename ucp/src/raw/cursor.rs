@@ -3,6 +3,7 @@
 // Follows the pointers that callers vouched for in `Cursor::new`.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
 use std::ptr::{self, NonNull};
 use std::slice;
 
@@ -217,9 +218,11 @@ impl Cursor {
     #[inline(always)]
     pub fn write(&mut self, context: &Context, bytes: &[u8]) -> Result<(), Status> {
         if bytes.len() > self.left() {
+            cold_path();
             return Err(Status::Truncated);
         }
         let (Shape::Contiguous(address), MemoryType::Host) = (&self.shape, self.memory) else {
+            cold_path();
             return self.scatter(context, bytes);
         };
         // SAFETY: the target is within a buffer that is writable by the promise of `new`.

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::hint::cold_path;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -228,7 +229,7 @@ impl Engine {
     /// Does a bounded amount of work. Returns non-zero if anything happened or events wait.
     ///
     /// Lent active messages end here and in [`arm`](Self::arm), so call neither from their handlers.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> usize {
         let core = &mut self.core;
         if core.lent && !core.events.is_empty() {
@@ -237,6 +238,7 @@ impl Engine {
         (core.lent, core.armed, core.budget) = (false, false, BUDGET);
         let mut happened = self.net.progress(core);
         if core.has_work() || !core.timers.is_empty() || !core.throttling.is_empty() {
+            cold_path();
             happened += self.catch_up();
         }
         happened.max(self.core.events.len())
@@ -327,6 +329,18 @@ impl Engine {
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.core.events.pop()
+    }
+
+    /// The oldest event, if it is a completion.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<(u64, Outcome)> {
+        self.core.events.pop_completion()
+    }
+
+    /// Whether events wait.
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        !self.core.events.is_empty()
     }
 
     /// Prepares to sleep until [`fd`](Self::fd) is readable. Returns false if the caller must

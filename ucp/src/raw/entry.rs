@@ -11,7 +11,7 @@
 use std::ptr::NonNull;
 
 use ucs::{Status, mpool::BufferPool, slab::Key};
-use uct::{Block, MemoryType};
+use uct::{Block, MemoryType, Sent};
 
 use super::active::{self, MAX_ACTIVE_HEADER};
 use super::cursor::Cursor;
@@ -27,17 +27,35 @@ impl Engine {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
         if let Some(bytes) = cursor.whole()
-            && let Some(sent) = self.send_short(to.0, id::TAG, tag, [&[], bytes])
+            && let Some(sent) = self.tag_send_now(to, tag, bytes)
         {
             return self.short_sent(to.0, sent, cookie);
         }
-        self.post_send(
-            to.0,
-            Outbound::new(tag, None, false),
-            &[],
-            cursor.moved(),
-            cookie,
-        )
+        let send = Outbound::new(tag, None, false);
+        self.post_send(to.0, send, &[], cursor.moved(), cookie)
+    }
+
+    /// Sends a tagged message if it can go straight from the call. One that is queued needs
+    /// [`await_drain`](Self::await_drain) next.
+    #[inline(always)]
+    pub fn tag_send_now(&mut self, to: EndpointId, tag: u64, bytes: &[u8]) -> Option<Sent> {
+        self.send_short(to.0, id::TAG, tag, [&[], bytes])
+    }
+
+    /// The same for an active message.
+    #[inline(always)]
+    pub fn active_send_now(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        [header, bytes]: [&[u8]; 2],
+        flags: ActiveFlags,
+    ) -> Option<Sent> {
+        if header.len() > MAX_ACTIVE_HEADER || flags.contains(ActiveFlags::RENDEZVOUS) {
+            return None;
+        }
+        let word = active::word(id, flags, header.len());
+        self.send_short(to.0, id::ACTIVE, word, [header, bytes])
     }
 
     /// Sends a tagged message, and completes only once it has been matched.
@@ -87,14 +105,12 @@ impl Engine {
         }
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
-        let word = active::word(id, flags, header.len());
-        if !flags.contains(ActiveFlags::RENDEZVOUS)
-            && let Some(bytes) = cursor.whole()
-            && let Some(sent) = self.send_short(to.0, id::ACTIVE, word, [header, bytes])
+        if let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.active_send_now(to, id, [header, bytes], flags)
         {
             return self.short_sent(to.0, sent, cookie);
         }
-        let send = Outbound::new(word, Some(flags), false);
+        let send = Outbound::new(active::word(id, flags, header.len()), Some(flags), false);
         self.post_send(to.0, send, header, cursor.moved(), cookie)
     }
 

@@ -104,6 +104,25 @@ impl Events {
         }
     }
 
+    #[inline(always)]
+    pub fn pop_completion(&mut self) -> Option<(u64, Outcome)> {
+        let &Entry::Completed {
+            cookie,
+            len,
+            word,
+            result,
+        } = self.entries.get(self.next)?
+        else {
+            return None;
+        };
+        self.next += 1;
+        if self.is_empty() {
+            self.entries.clear();
+            self.next = 0;
+        }
+        Some((cookie, Outcome { result, len, word }))
+    }
+
     /// Drops the failures and connections that `keep` refuses.
     pub fn retain_rare(&mut self, keep: impl Fn(&Event) -> bool) {
         self.entries.drain(..std::mem::take(&mut self.next));

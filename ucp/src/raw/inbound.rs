@@ -1,5 +1,7 @@
 //! Receiving: dispatch of the transports' events, and payloads that arrive in pieces.
 
+use std::hint::cold_path;
+
 use ucs::{Status, slab::Key};
 use uct::{Flow, IfaceId, Link, MemoryType, Message, Sink};
 
@@ -142,7 +144,6 @@ impl Core {
         Flow::Continue
     }
 
-    #[inline(never)]
     fn dispatch(&mut self, from: Key, message: Message<'_>) -> Result<Flow, Status> {
         let Message { id, word, bytes } = message;
         match id {
@@ -237,15 +238,37 @@ impl Core {
         Some((path, self.paths.get(path)?.endpoint))
     }
 
+    /// Gives `handler` a message with its path and endpoint, if the peer has said who it is.
+    #[inline(never)]
+    fn handle(
+        &mut self,
+        token: u64,
+        message: &Message<'_>,
+        handler: impl FnOnce(&mut Self, Key, Key, &Message<'_>) -> Result<Flow, Status>,
+    ) -> Flow {
+        let Some((path, Some(from))) = self.sender(token) else {
+            cold_path();
+            return match self.sender(token) {
+                Some((path, _)) => self.introduced(path, *message),
+                None => Flow::Pause,
+            };
+        };
+        let result = handler(self, path, from, message);
+        self.or_fail(from, result)
+    }
+
     #[inline]
     fn or_fail(&mut self, from: Key, result: Result<Flow, Status>) -> Flow {
-        result.unwrap_or_else(|cause| {
-            if let Some(endpoint) = self.endpoints.get(from) {
-                ucs::warn!("dropping {}: {cause}", endpoint.peer_name());
-            }
-            self.fail(from, cause);
-            Flow::Pause
-        })
+        result.unwrap_or_else(|cause| self.drop_peer(from, cause))
+    }
+
+    #[cold]
+    fn drop_peer(&mut self, from: Key, cause: Status) -> Flow {
+        if let Some(endpoint) = self.endpoints.get(from) {
+            ucs::warn!("dropping {}: {cause}", endpoint.peer_name());
+        }
+        self.fail(from, cause);
+        Flow::Pause
     }
 }
 
@@ -267,19 +290,19 @@ impl Sink for Core {
     }
 
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow {
-        let (from, result) = match self.sender(token) {
-            Some((_, Some(from))) if message.id == id::TAG => {
-                (from, self.tag_arrived(from, message.word, message.bytes))
-            }
-            Some((path, Some(from))) if message.id == id::ACTIVE => (
-                from,
-                self.active_arrived(path, from, message.word, message.bytes),
-            ),
-            Some((_, Some(from))) => (from, self.dispatch(from, message)),
-            Some((path, None)) => return self.introduced(path, message),
-            None => return Flow::Pause,
-        };
-        self.or_fail(from, result)
+        // Each of the frequent kinds has a function of its own, which saves no more registers
+        // than it needs.
+        match message.id {
+            id::TAG => self.handle(token, &message, |core, _, from, it| {
+                core.tag_arrived(from, it.word, it.bytes)
+            }),
+            id::ACTIVE => self.handle(token, &message, |core, path, from, it| {
+                core.active_arrived(path, from, it.word, it.bytes)
+            }),
+            _ => self.handle(token, &message, |core, _, from, it| {
+                core.dispatch(from, *it)
+            }),
+        }
     }
 
     fn body(&mut self, token: u64, bytes: &[u8]) -> Flow {

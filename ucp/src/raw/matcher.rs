@@ -5,6 +5,7 @@
 
 use std::collections::{VecDeque, hash_map::Entry};
 use std::hash::Hash;
+use std::hint::cold_path;
 
 use foldhash::HashMap;
 use ucs::slab::Key;
@@ -155,6 +156,7 @@ impl Receives {
         if self.masks.is_empty() && self.queue.front()?.0.accepts(tag) {
             return self.queue.pop_front().map(|entry| entry.1);
         }
+        cold_path();
         self.search(tag)
     }
 

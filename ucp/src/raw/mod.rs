@@ -51,4 +51,4 @@ pub use packed::{LENGTH_PREFIX, packed_len};
 pub use region::Region;
 pub use report::{Choice, EndpointInfo, Operation};
 pub use types::*;
-pub use uct::{Block, MemoryType, Waker};
+pub use uct::{Block, MemoryType, Sent, Waker};

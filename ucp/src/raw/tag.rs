@@ -1,5 +1,7 @@
 //! Tagged messages, and the choice between eager and rendezvous that active messages share.
 
+use std::hint::cold_path;
+
 use ucs::{Status, slab::Key};
 use uct::{Flow, Scope, Sent};
 use zerocopy::IntoBytes;
@@ -14,7 +16,7 @@ use super::outbound::MESSAGE_WEIGHT;
 use super::request::{Op, Outbound, Receive, Request, Step};
 use super::select::Protocol;
 use super::wire::{self, id};
-use super::{ActiveFlags, Held, Outcome, Posted, Probed, RequestId};
+use super::{ActiveFlags, EndpointId, Event, Held, Outcome, Posted, Probed, RequestId};
 
 impl Outbound {
     pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
@@ -57,6 +59,7 @@ impl Engine {
         let endpoint = self.core.endpoints.get(to)?;
         let len = header.len() + payload.len();
         if len >= endpoint.inline_below || self.core.budget <= 0 {
+            cold_path();
             return None;
         }
         let route = endpoint.route?;
@@ -69,8 +72,11 @@ impl Engine {
         };
         let sent = sent.ok().filter(|&sent| sent != Sent::Busy)?;
         // No descriptor announces a message to this very worker.
-        if self.core.armed && self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
-            self.rouse();
+        if self.core.armed {
+            cold_path();
+            if self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
+                self.rouse();
+            }
         }
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
         self.core.counters.short_sends += 1;
@@ -82,19 +88,20 @@ impl Engine {
     pub(super) fn short_sent(&mut self, to: Key, sent: Sent, cookie: u64) -> Posted {
         match sent {
             Sent::Done => Posted::Done(Outcome::OK),
-            _ => Posted::Pending(self.await_drain(to, cookie)),
+            _ => self.await_drain(EndpointId(to), cookie),
         }
     }
 
+    /// The request of the send that has just answered [`Sent::Queued`].
     #[inline(never)]
-    fn await_drain(&mut self, to: Key, cookie: u64) -> RequestId {
+    pub fn await_drain(&mut self, EndpointId(to): EndpointId, cookie: u64) -> Posted {
         let key = self.core.enlist_with(to, Duty::MESSAGE, || {
             let op = Op::StreamSend { started: true };
             Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY)
         });
         self.core.endpoints[to].draining.push(key);
         self.rouse();
-        RequestId(key)
+        Posted::Pending(RequestId(key))
     }
 
     /// A short synchronous message goes straight from the call too, and names its request.
@@ -286,11 +293,16 @@ impl Core {
     /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.
     #[inline(always)]
     fn deliver(&mut self, key: Key, word: u64, bytes: &[u8]) {
-        let request = &mut self.requests[key];
-        let result = request.cursor.write(&self.context, bytes);
-        let (cookie, len) = (request.cookie, bytes.len());
-        self.requests.forget(key);
-        self.report(key, cookie, Outcome { result, len, word });
+        let written = self.requests.consume(
+            key,
+            #[inline(always)]
+            |request| (request.cookie, request.cursor.write(&self.context, bytes)),
+        );
+        if let Some((Some(cookie), result)) = written {
+            let len = bytes.len();
+            self.events
+                .push(Event::Completed(cookie, Outcome { result, len, word }));
+        }
     }
 
     #[inline(never)]

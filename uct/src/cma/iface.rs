@@ -118,6 +118,10 @@ impl Iface for Cma {
         }
     }
 
+    fn is_dormant(&self) -> bool {
+        true
+    }
+
     fn close(&mut self, link: Link) {
         self.peers.remove(link);
     }

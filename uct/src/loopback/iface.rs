@@ -198,6 +198,10 @@ impl Iface for Loopback {
         }
     }
 
+    fn is_dormant(&self) -> bool {
+        self.events.is_empty()
+    }
+
     fn arm(&mut self) -> Rest {
         if self.events.is_empty() {
             Rest::Idle

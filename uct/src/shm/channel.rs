@@ -1,5 +1,7 @@
 //! One end of a link: its two rings, and how each end gets the other's attention.
 
+use std::hint::{cold_path, spin_loop};
+use std::mem;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 use std::sync::{Arc, LazyLock};
@@ -8,8 +10,9 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 
 use super::doorbell::Doorbell;
-use super::ring::{Budget, Consumer, Label, Memory, Producer};
+use super::ring::{Budget, Consumer, INLINE, Label, Memory, Producer};
 use super::segment::{Ring, Segment, Signals};
+use super::shuttle::Shuttle;
 use super::socket::Packet;
 use crate::{Flow, Message, Private, Sent, Sink};
 
@@ -17,6 +20,9 @@ use crate::{Flow, Message, Private, Sent, Sink};
 const CHUNK: usize = 8 << 10;
 /// The most records that one poll takes from a link.
 const BATCH: usize = 64;
+/// The pauses between a send by the shuttle and the first look for its answer. On every processor
+/// they last less than a round trip.
+const HOLD_OFF: u32 = 2;
 /// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
 /// store needs to leave its core, which is some thousand times less.
 const GRACE: Duration = Duration::from_millis(1);
@@ -42,17 +48,10 @@ pub(super) enum Attention {
     Cold = 2,
 }
 
-/// What one poll of a link did.
-#[derive(Default)]
-pub(super) struct Received {
-    pub records: usize,
-    pub lent: bool,
-    pub broken: bool,
-}
-
 pub(super) struct Channel {
     pub producer: Producer<Ring>,
     pub consumer: Consumer<Ring>,
+    shuttle: Shuttle,
     pub segment: Arc<Segment>,
     pub token: u64,
     /// Missing until the hello is sent, and once the link has ended.
@@ -61,6 +60,8 @@ pub(super) struct Channel {
     pub doorbell: Option<(Doorbell, u32)>,
     /// Why the link has ended. It lives on until its last record is delivered.
     pub ended: Option<Status>,
+    /// Whether the peer has written something malformed.
+    pub broken: bool,
     /// What this end last asked for.
     pub attention: Attention,
     /// Whether it is on the list of links to poll.
@@ -69,8 +70,10 @@ pub(super) struct Channel {
     pub quiet: u8,
     /// The number of the last poll that found records.
     last_poll: u64,
-    /// Whether the poll before that one found some too.
-    streaming: bool,
+    /// Whether this end has sent by the ring since then.
+    answered: bool,
+    /// Whether this end has sent by the shuttle, and not looked at it since.
+    pub awaits_answer: bool,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
     pub settled_at: Instant,
 }
@@ -82,16 +85,19 @@ impl Channel {
         Self {
             producer: Producer::new(outgoing),
             consumer: Consumer::new(incoming),
+            shuttle: Shuttle::new(segment.line(), segment.side),
             segment,
             token,
             socket: None,
             doorbell: None,
             ended: None,
+            broken: false,
             attention: Attention::Warm,
             polled: false,
             quiet: 0,
             last_poll: 0,
-            streaming: false,
+            answered: false,
+            awaits_answer: false,
             settled_at: Instant::now(),
         }
     }
@@ -105,6 +111,23 @@ impl Channel {
         self.producer.memory().reader()
     }
 
+    /// Sends a message of one line without telling the peer, if that takes no decision.
+    #[inline(always)]
+    pub fn push_inline(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
+        if first.len() + second.len() > INLINE {
+            return false;
+        }
+        if self.shuttle.is_held()
+            && let Some(place) = self.producer.place()
+        {
+            self.shuttle.send(place, id, word, first, second);
+            self.awaits_answer = true;
+            return true;
+        }
+        self.answered = true;
+        (self.producer).push_quickly(Label::Message { id, word }, first, second)
+    }
+
     /// Appends a record without telling the peer, unless there is no room.
     #[inline(always)]
     fn push(
@@ -114,6 +137,7 @@ impl Channel {
         second: &[u8],
         budget: &mut Budget,
     ) -> Result<bool, Status> {
+        self.answered = true;
         if self.producer.push_quickly(label, first, second) {
             return Ok(true);
         }
@@ -200,36 +224,81 @@ impl Channel {
         }
     }
 
-    /// Delivers a bounded number of records.
+    /// Whether nothing has arrived.
     #[inline(always)]
-    pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink) -> Received {
-        self.streaming = std::mem::replace(&mut self.last_poll, poll) + 1 == poll;
-        let mut received = Received::default();
-        self.quiet = 0;
-        while received.records < BATCH {
-            let flow = match self.consumer.pop() {
-                Ok(Some((Label::Message { id, word }, bytes))) => {
-                    sink.message(self.token, Message { id, word, bytes })
-                }
-                Ok(Some((Label::Body, bytes))) => sink.body(self.token, bytes),
-                Ok(None) => break,
-                Err(_) => {
-                    received.broken = true;
-                    break;
-                }
-            };
-            received.records += 1;
-            received.lent |= flow == Flow::Borrow;
-            // After a quiet spell a second record is unlikely, and looking for one can cost a
-            // cache miss while the first waits for its answer.
-            if flow == Flow::Pause || !self.streaming {
+    pub fn is_quiet(&self) -> bool {
+        self.consumer.is_empty() && !self.shuttle.is_due(self.consumer.place())
+    }
+
+    /// Gives the peer time to answer, as a look at the shuttle before then would take its line
+    /// away. With other links to poll, that takes long enough.
+    #[inline(never)]
+    pub fn await_answer(&mut self, alone: bool) {
+        self.awaits_answer = false;
+        for _ in 0..if alone { HOLD_OFF } else { 0 } {
+            if !self.consumer.is_empty() {
                 break;
             }
-            if self.consumer.owes_credit() && !received.lent {
+            spin_loop();
+        }
+    }
+
+    /// Delivers a bounded number of records, and returns how many. The link must not be quiet.
+    #[inline(always)]
+    pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink, lending: &mut bool) -> usize {
+        self.quiet = 0;
+        if mem::replace(&mut self.last_poll, poll) + 1 == poll {
+            return self.receive_many(sink, lending);
+        }
+        // An answer by the ring would wait for its line, so that travels meanwhile.
+        if mem::take(&mut self.answered) {
+            self.producer.expect_push();
+        }
+        // After a quiet spell a second record is unlikely, and looking for one can cost a cache
+        // miss while the first waits for its answer.
+        *lending |= self.deliver(sink) == Flow::Borrow;
+        1
+    }
+
+    #[inline(never)]
+    fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
+        let (mut records, mut lent) = (0, false);
+        loop {
+            let flow = self.deliver(sink);
+            records += 1;
+            lent |= flow == Flow::Borrow;
+            if flow == Flow::Pause || records == BATCH {
+                break;
+            }
+            if self.consumer.owes_credit() && !lent {
                 self.return_credit();
             }
+            if self.is_quiet() {
+                break;
+            }
         }
-        received
+        *lending |= lent;
+        records
+    }
+
+    /// Delivers what `is_quiet` saw.
+    #[inline(always)]
+    fn deliver(&mut self, sink: &mut dyn Sink) -> Flow {
+        if self.shuttle.is_due(self.consumer.place()) {
+            if let Some(message) = self.shuttle.take() {
+                return sink.message(self.token, message);
+            }
+        } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
+            return match label {
+                Label::Message { id, word } => {
+                    sink.message(self.token, Message { id, word, bytes })
+                }
+                Label::Body => sink.body(self.token, bytes),
+            };
+        }
+        cold_path();
+        self.broken = true;
+        Flow::Pause
     }
 
     /// Gives back the room of all delivered records. None of them may be on loan.
@@ -251,7 +320,7 @@ impl Channel {
 
     /// Sets what the peer must do after writing.
     pub fn ask_for(&mut self, attention: Attention) {
-        let before = std::mem::replace(&mut self.attention, attention);
+        let before = mem::replace(&mut self.attention, attention);
         self.ours().attention.0.store(attention as u64, Relaxed);
         if before == Attention::Hot {
             fence(SeqCst);

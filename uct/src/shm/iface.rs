@@ -13,7 +13,7 @@ use super::accept::{self, Acceptor, Caller};
 use super::channel::{Channel, SCRUB_PAYS};
 use super::doorbell::Doorbell;
 use super::links::Links;
-use super::ring::{INLINE, Label, Memory};
+use super::ring::{Label, Memory};
 use super::segment::{Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
@@ -28,8 +28,9 @@ fn cost() -> Cost {
     Cost {
         overhead: 10e-9,
         latency: 75e-9,
-        // Measured on Zen 4, and on Sapphire Rapids.
-        bandwidth: if *SCRUB_PAYS { 20e9 } else { 5.5e9 },
+        // Measured on Zen 4, where it is 11e9 between chiplets and 22e9 within one, and on Sapphire
+        // Rapids.
+        bandwidth: if *SCRUB_PAYS { 15e9 } else { 5.5e9 },
     }
 }
 
@@ -219,6 +220,10 @@ impl Iface for Shm {
         }
     }
 
+    fn is_dormant(&self) -> bool {
+        self.links.is_dormant()
+    }
+
     fn ready(&mut self, source: u32, _readiness: Readiness, sink: &mut dyn Sink) {
         if source == accept::SOURCE {
             for caller in self.acceptor.accept() {
@@ -260,9 +265,8 @@ impl Iface for Shm {
         word: u64,
         payload: &[u8],
     ) -> Result<Sent, Status> {
-        if payload.len() <= INLINE
-            && let Some(channel) = self.links.channels.get_mut(link)
-            && (channel.producer).push_quickly(Label::Message { id, word }, &[], payload)
+        if let Some(channel) = self.links.channels.get_mut(link)
+            && channel.push_inline(id, word, &[], payload)
         {
             channel.announce();
             return Ok(Sent::Done);
@@ -282,6 +286,10 @@ impl Iface for Shm {
             return Err(Status::ExceedsLimit);
         }
         let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
+        if channel.push_inline(id, word, header, payload) {
+            channel.announce();
+            return Ok((Sent::Done, payload.len()));
+        }
         let label = Label::Message { id, word };
         let result = channel.send(label, header, payload, &mut self.links.budget);
         if result != Ok((Sent::Done, payload.len())) {

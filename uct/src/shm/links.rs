@@ -1,7 +1,8 @@
 //! A worker's links, and the choice of which ones to poll.
 
+use std::hint::cold_path;
 use std::mem;
-use std::sync::Arc;
+
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use ucs::{Status, slab::Slab};
 use super::channel::{Attention, Channel};
 use super::doorbell::{Doorbell, MARKS};
 use super::ring::Budget;
-use super::segment::Segment;
+
 use crate::{Link, Registrar, Rest, Sink};
 
 /// A link that brings nothing for this many ticks is no longer polled.
@@ -28,10 +29,11 @@ pub(super) struct Links {
     doorbell: Doorbell,
     /// Whether the next poll has loans to end, credit to return or links to report.
     has_chores: bool,
-    /// Links that owe credit. It waits for the next poll if records are on loan or need an answer.
+    /// Links that owe credit, or are broken. They wait for the next poll, as records may be on loan
+    /// or need an answer.
     owing: Vec<Link>,
-    /// The memory of removed links, which may still be on loan.
-    retired: Vec<Arc<Segment>>,
+    /// Removed links, whose memory may still be on loan.
+    retired: Vec<Channel>,
     /// Links whose end is yet to be reported.
     ending: Vec<Link>,
     /// The link that last had each slot.
@@ -120,7 +122,7 @@ impl Links {
                 self.polled.retain(|&other| other != link);
             }
             if self.lending {
-                self.retired.push(channel.segment);
+                self.retired.push(channel);
             }
         }
     }
@@ -159,48 +161,49 @@ impl Links {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut events = 0;
-        if self.has_chores {
-            events += self.do_chores(sink);
-        }
-        if self.doorbell.has_rung() {
-            self.answer_doorbell();
+        if self.has_chores || self.doorbell.has_rung() {
+            cold_path();
+            events = self.do_chores(sink);
         }
         self.polls += 1;
-        for index in 0..self.polled.len() {
-            let link = self.polled[index];
-            let Some(channel) = self.channels.get_mut(link) else {
-                continue;
-            };
-            if channel.consumer.is_empty() {
+        for &link in &self.polled {
+            let channel = &mut self.channels[link];
+            if channel.awaits_answer {
+                channel.await_answer(self.polled.len() == 1);
+            }
+            if channel.is_quiet() {
                 if channel.producer.is_unprepared() {
+                    cold_path();
                     channel.producer.prepare();
                 }
                 continue;
             }
-            let received = channel.receive(self.polls, sink);
-            events += received.records;
-            if received.lent {
-                (self.lending, self.has_chores) = (true, true);
-            }
-            if channel.consumer.owes_credit() {
+            events += channel.receive(self.polls, sink, &mut self.lending);
+            self.has_chores |= self.lending;
+            if channel.consumer.owes_credit() || channel.broken {
+                cold_path();
                 self.owing.push(link);
                 self.has_chores = true;
             }
-            if received.broken {
-                events += 1;
-                self.end(link, Status::Protocol);
-                self.channels[link].ended = Some(Status::Protocol);
-            }
         }
         events
+    }
+
+    pub fn is_dormant(&self) -> bool {
+        self.channels.is_empty() && !self.has_chores
     }
 
     fn end_loans(&mut self) {
         self.lending = false;
         self.retired.clear();
         while let Some(link) = self.owing.pop() {
-            if let Some(channel) = self.channels.get_mut(link) {
-                channel.return_credit();
+            match self.channels.get_mut(link) {
+                Some(channel) if channel.broken => {
+                    self.end(link, Status::Protocol);
+                    self.channels[link].ended = Some(Status::Protocol);
+                }
+                Some(channel) => channel.return_credit(),
+                None => {}
             }
         }
     }
@@ -214,7 +217,7 @@ impl Links {
             if let Some(channel) = self.channels.get(link)
                 && let Some(cause) = channel.ended
             {
-                if cause != Status::Protocol && !channel.consumer.is_empty() {
+                if cause != Status::Protocol && !channel.is_quiet() {
                     continue;
                 }
                 sink.closed(channel.token, cause);
@@ -224,6 +227,9 @@ impl Links {
             self.ending.swap_remove(index);
         }
         self.has_chores = !self.ending.is_empty();
+        if self.doorbell.has_rung() {
+            self.answer_doorbell();
+        }
         events
     }
 
@@ -232,7 +238,7 @@ impl Links {
         self.sleepy = mem::take(&mut self.armed_since_tick);
         self.polled.retain(|&link| {
             let channel = &mut self.channels[link];
-            if channel.producer.is_waiting() || !channel.consumer.is_empty() {
+            if channel.producer.is_waiting() || !channel.is_quiet() {
                 channel.quiet = 0;
             }
             channel.quiet += 1;
@@ -313,7 +319,7 @@ impl Links {
     fn has_news(&mut self) -> bool {
         self.polled.iter().any(|&link| {
             let channel = &mut self.channels[link];
-            !channel.consumer.is_empty() || channel.producer.end_wait()
+            !channel.is_quiet() || channel.producer.end_wait()
         })
     }
 }

@@ -11,6 +11,7 @@ mod iface;
 mod links;
 mod ring;
 mod segment;
+mod shuttle;
 mod socket;
 
 use std::path::{self, PathBuf};

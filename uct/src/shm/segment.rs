@@ -3,6 +3,7 @@
 // Reads and writes the mapping through pointers.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
@@ -38,13 +39,22 @@ pub(super) struct Signals {
     pub wants_room: Lone,
 }
 
+/// The line of the [`Shuttle`](super::shuttle::Shuttle), alone in its pair.
+#[repr(C, align(128))]
+struct Shuttled {
+    header: AtomicU64,
+    word: AtomicU64,
+    bytes: [AtomicU64; INLINE / 8],
+}
+
 #[repr(C, align(4096))]
 struct Page<T>(T);
 
 /// What comes before the two rings. Each array has the connecting end's part first.
 #[repr(C)]
 struct Front {
-    signals: Page<[Signals; 2]>,
+    signals: [Signals; 2],
+    shuttled: Shuttled,
     board: Page<[[AtomicU64; BOARD_WORDS]; 2]>,
 }
 
@@ -54,7 +64,7 @@ const LEN: usize = size_of::<Front>() + 2 * RING_LEN;
 /// One end's view of a segment.
 pub(super) struct Segment {
     mapping: Mapping,
-    side: usize,
+    pub side: usize,
 }
 
 impl Segment {
@@ -81,10 +91,17 @@ impl Segment {
         let read_by = |side: usize| Ring {
             // SAFETY: `LEN` has room for two rings after the front.
             start: unsafe { (self.mapping.start()).add(size_of::<Front>() + side * RING_LEN) },
-            reader: NonNull::from(&self.front().signals.0[side]),
+            reader: NonNull::from(&self.front().signals[side]),
             _segment: Arc::clone(self),
         };
         (read_by(1 - self.side), read_by(self.side))
+    }
+
+    pub fn line(self: &Arc<Self>) -> Line {
+        Line {
+            shuttled: NonNull::from(&self.front().shuttled),
+            _segment: Arc::clone(self),
+        }
     }
 }
 
@@ -95,6 +112,78 @@ impl BoardWords for Segment {
 
     fn theirs(&self) -> &[AtomicU64] {
         &self.front().board.0[1 - self.side]
+    }
+}
+
+/// The memory of a link's shuttle.
+pub(super) struct Line {
+    shuttled: NonNull<Shuttled>,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the pointer leads into the segment, which it keeps alive and which any thread may use.
+unsafe impl Send for Line {}
+
+impl Line {
+    #[inline(always)]
+    fn get(&self) -> &Shuttled {
+        // SAFETY: it came from a reference into the segment.
+        unsafe { self.shuttled.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn header(&self) -> &AtomicU64 {
+        &self.get().header
+    }
+
+    #[inline(always)]
+    pub fn word(&self) -> &AtomicU64 {
+        &self.get().word
+    }
+
+    #[inline(always)]
+    pub fn read(&self, into: &mut [u8; INLINE]) {
+        let words = into.as_chunks_mut().0.iter_mut().zip(&self.get().bytes);
+        words.for_each(|(into, word)| *into = word.load(Ordering::Relaxed).to_ne_bytes());
+    }
+
+    #[inline(always)]
+    pub fn write(&self, at: usize, bytes: &[u8]) {
+        assert!(bytes.len() <= INLINE && at <= INLINE - bytes.len());
+        let start = self.get().bytes.as_ptr().cast::<u8>().cast_mut();
+        // SAFETY: the range is inside atomics, which nothing borrows as plain bytes.
+        unsafe { copy(bytes, start.add(at)) };
+    }
+}
+
+/// Copies without a call, up to [`INLINE`] bytes.
+///
+/// # Safety
+/// `to` must be writable for all of `bytes`, and apart from them.
+#[inline(always)]
+unsafe fn copy(bytes: &[u8], to: *mut u8) {
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    // Copies `size` bytes at `offset`. With a constant size, that is one move.
+    // SAFETY: every use stays below `len`.
+    let part = |offset, size| unsafe {
+        ptr::copy_nonoverlapping(from.add(offset), to.add(offset), size);
+    };
+    if (8..=16).contains(&len) {
+        part(0, 8);
+        part(len - 8, 8);
+    } else if len > INLINE {
+        part(0, len);
+    } else if len > 16 {
+        part(0, 16);
+        part(len / 2 - 8, 16);
+        part(len - 16, 16);
+    } else if len >= 4 {
+        part(0, 4);
+        part(len - 4, 4);
+    } else if len > 0 {
+        part(0, 1);
+        part(len / 2, 1);
+        part(len - 1, 1);
     }
 }
 
@@ -157,29 +246,19 @@ impl Memory for Ring {
 
     #[inline(always)]
     fn write(&self, at: usize, bytes: &[u8]) {
-        let (from, len) = (bytes.as_ptr(), bytes.len());
-        let to = self.locate(at, len);
-        // Copies `size` bytes at `offset`. With a constant size, that is one move and no call.
-        // SAFETY: every use stays below `len`. Nothing borrows a ring's free room.
-        let copy = |offset, size| unsafe {
-            ptr::copy_nonoverlapping(from.add(offset), to.add(offset), size);
-        };
-        if len > INLINE {
-            copy(0, len);
-        } else if len > 16 {
-            copy(0, 16);
-            copy(len / 2 - 8, 16);
-            copy(len - 16, 16);
-        } else if len >= 8 {
-            copy(0, 8);
-            copy(len - 8, 8);
-        } else if len >= 4 {
-            copy(0, 4);
-            copy(len - 4, 4);
-        } else if len > 0 {
-            copy(0, 1);
-            copy(len / 2, 1);
-            copy(len - 1, 1);
+        // SAFETY: the range is inside the ring, and nothing borrows a ring's free room.
+        unsafe { copy(bytes, self.locate(at, bytes.len())) };
+    }
+
+    #[inline(always)]
+    fn fetch_for_writing(&self, at: usize) {
+        let line = self.start.as_ptr().wrapping_add(at);
+        // SAFETY: a prefetch changes nothing, and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
     }
 

@@ -18,6 +18,27 @@ pub fn short_messages_arrive_in_order(subject: &Subject) {
     net.expect(far, &notes);
 }
 
+pub fn turns_of_any_length_keep_their_order(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let mut seed = 0;
+    for turn in 0..600 {
+        let (from, to) = if turn % 2 == 0 {
+            (near, far)
+        } else {
+            (far, near)
+        };
+        // Every mix of one to four messages, in and out of a cache line.
+        let notes: Vec<Note> = (0..=turn / 2 % 4)
+            .map(|place| {
+                seed += 1;
+                let long = (turn / 8) >> place & 1 == 1;
+                Note::new(seed, if long { 49 + seed % 300 } else { seed % 49 })
+            })
+            .collect();
+        net.exchange(from, to, &notes);
+    }
+}
+
 pub fn every_size_arrives_intact(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     let max_whole = net.nodes[0].attr().max_whole;

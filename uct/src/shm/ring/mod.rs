@@ -65,6 +65,9 @@ pub(super) trait Memory {
     /// Frees the memory from `at` on, if it can. That leaves zeros.
     fn discard(&self, at: usize);
 
+    /// Starts to take a line from the other end's cache.
+    fn fetch_for_writing(&self, _at: usize) {}
+
     /// Zeroes the first word of each of these lines.
     #[inline(always)]
     fn clear(&self, lines: Range<usize>) {
@@ -157,6 +160,18 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    /// Where the next record goes, unless it must go through [`push`](Self::push).
+    #[inline(always)]
+    pub fn place(&self) -> Option<usize> {
+        (self.limit != 0).then_some(self.tail)
+    }
+
+    /// Starts to fetch the line that the consumer polls, as a record is about to follow.
+    #[inline(always)]
+    pub fn expect_push(&self) {
+        self.memory.fetch_for_writing(self.tail);
     }
 
     /// Appends a record if that takes no decision, which is the common case.
@@ -362,6 +377,12 @@ impl<M: Memory> Consumer<M> {
 
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    /// Where the next record is.
+    #[inline(always)]
+    pub fn place(&self) -> usize {
+        self.head
     }
 
     #[inline(always)]

@@ -135,6 +135,13 @@ impl Iface for TcpIface {
         }
     }
 
+    fn is_dormant(&self) -> bool {
+        self.links.is_empty()
+            && self.hot.is_empty()
+            && self.unflushed.is_empty()
+            && !self.lobby.is_busy()
+    }
+
     fn ready(&mut self, source: u32, readiness: Readiness, sink: &mut dyn Sink) {
         match self.shared.watcher.owner(source) {
             Some(Owner::Link(link)) => self.link_ready(link, readiness, sink),
