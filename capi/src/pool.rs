@@ -79,16 +79,24 @@ impl Pool {
     /// The same slot every time, until [`take_spare`](Self::take_spare).
     #[inline(always)]
     pub fn spare(&self) -> Result<*mut Header> {
-        if self.spare.get().is_null() {
-            if self.free.get().is_null() {
-                self.grow()?;
+        loop {
+            match self.peek() {
+                Some(slot) => return Ok(slot),
+                None => self.grow()?,
             }
-            let slot = self.free.get();
+        }
+    }
+
+    /// The same, unless the pool must grow first.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<*mut Header> {
+        if self.spare.get().is_null() {
+            let slot = NonNull::new(self.free.get())?.as_ptr();
             // SAFETY: the slot is on the free list.
             self.free.set(unsafe { (*slot).next_free });
             self.spare.set(slot);
         }
-        Ok(self.spare.get())
+        Some(self.spare.get())
     }
 
     #[inline(always)]

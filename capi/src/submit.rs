@@ -91,6 +91,46 @@ fn message_by_request(
     .unwrap_or_else(Reply::from)
 }
 
+/// Starts the commonest receives: those into host memory that `post` leaves pending, with no call.
+#[inline(always)]
+pub fn postpone(
+    worker: &Worker,
+    kind: Kind,
+    (buffer, count): (Buffer, usize),
+    params: Params,
+    post: impl FnOnce(&mut Engine, Iov, u64) -> Option<RequestId>,
+) -> Option<Reply> {
+    if worker.is_shared()
+        || params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        || !(params.memory()).map_or(worker.context.has_only_host_memory(), |it| {
+            it == MemoryType::Host
+        })
+    {
+        return None;
+    }
+    let range = Iov {
+        address: buffer.0,
+        len: byte_count(count, params)?,
+    };
+    let header = match params.request() {
+        Some(external) => Header::of(external),
+        None => worker.pool.peek()?,
+    };
+    let id = post(&mut worker.engine(), range, header as u64)?;
+    let task = Task {
+        range,
+        ..Task::bare(kind)
+    };
+    let start = Start {
+        worker,
+        header,
+        task,
+        params,
+    };
+    start.fill_request(Some(id), true);
+    Some(Reply(Header::handle(header)))
+}
+
 /// The length of a buffer, if it is contiguous.
 #[inline(always)]
 fn byte_count(count: usize, params: Params) -> Option<usize> {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use ucp::raw::{Held, Operation};
+use ucp::raw::{Engine, Held, Operation};
 use ucs::slab::Key;
 
 use crate::abi::*;
@@ -11,7 +11,7 @@ use crate::edge::{Out, guard_or, reply};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, message, transfer};
+use crate::submit::{Buffer, message, postpone, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -116,6 +116,26 @@ extern "C" fn ucp_tag_send_sync_nbx(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> Reply {
+    // SAFETY: `postpone` passes a range that outlives the operation.
+    let post = |engine: &mut Engine, range, cookie| unsafe {
+        engine.tag_recv_later(tag, mask, range, cookie)
+    };
+    guard_or(None, || {
+        postpone(worker, Kind::TagReceive, (buffer, count), params, post)
+    })
+    .unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn receive_with_care(
     worker: &Worker,
     buffer: Buffer,
     count: usize,

@@ -24,6 +24,13 @@ impl Key {
         self.index
     }
 
+    /// The key that its slot has next.
+    #[inline]
+    pub fn successor(self) -> Self {
+        let generation = self.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        Self { generation, ..self }
+    }
+
     /// The key as a number for the wire. Never 0.
     #[inline]
     pub const fn to_bits(self) -> u64 {
@@ -119,6 +126,30 @@ impl<T> Slab<T> {
         slot.key(index)
     }
 
+    /// Sets a slot aside. Its key, and that key's successors, name nothing until it is filled.
+    #[inline]
+    pub fn reserve(&mut self) -> Key {
+        if self.first_free == NO_SLOT {
+            self.add_slot();
+        }
+        let index = self.first_free as usize;
+        self.first_free = self.slots[index].next_free;
+        self.slots[index].key(index)
+    }
+
+    /// Stores a value in a reserved slot, under the slot's key or one of its successors.
+    ///
+    /// # Panics
+    /// If the slot holds a value.
+    #[inline(always)]
+    pub fn fill(&mut self, key: Key, value: impl FnOnce() -> T) {
+        let slot = &mut self.slots[key.index as usize];
+        assert!(slot.value.is_none(), "the slot is not reserved");
+        mem::forget(slot.value.replace(value()));
+        slot.generation = key.generation;
+        self.len += 1;
+    }
+
     #[cold]
     fn add_slot(&mut self) {
         assert!(self.slots.len() < NO_SLOT as usize, "the slab is full");
@@ -186,7 +217,7 @@ impl<T> Slab<T> {
         if slot.generation != key.generation || slot.value.is_none() {
             return None;
         }
-        slot.generation = slot.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        slot.generation = key.successor().generation;
         slot.next_free = self.first_free;
         self.first_free = key.index;
         self.len -= 1;

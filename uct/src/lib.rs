@@ -34,5 +34,6 @@ pub use private::Private;
 pub use reactor::{Interest, Readiness, Registrar, Waker};
 pub use registered::{Atomicity, Card, Exposure, Purpose, Registration, RemoteAtomic};
 pub use shared_memory::SharedMemory;
+pub use shm::Burst;
 pub use sink::{Flow, Message, Sink};
 pub use worker::{IfaceId, Worker};

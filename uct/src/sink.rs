@@ -2,7 +2,7 @@
 
 use ucs::Status;
 
-use crate::{IfaceId, Link};
+use crate::{Burst, IfaceId, Link};
 
 /// A message that arrived.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,12 @@ pub trait Sink {
 
     /// A message arrived.
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow;
+
+    /// Several short messages arrived. Returns how many of the first ones the sink has consumed,
+    /// and its answer to those. The transport then delivers the others one by one.
+    fn burst(&mut self, _token: u64, _burst: Burst<'_>) -> (usize, Flow) {
+        (0, Flow::Continue)
+    }
 
     /// More payload of the link's last cut message arrived. Whole messages may come in between.
     fn body(&mut self, token: u64, bytes: &[u8]) -> Flow;

@@ -1,7 +1,7 @@
 //! Active messages at their receiver. They are sent like tagged ones.
 
 use ucs::{Status, slab::Key};
-use uct::{Caps, Flow};
+use uct::{Burst, Caps, Flow};
 
 use super::engine::{Core, Engine};
 use super::held::{Envelope, Place, Source};
@@ -79,16 +79,43 @@ impl Core {
         bytes: &[u8],
     ) -> Result<Flow, Status> {
         let (header, payload) = split_header(word, bytes)?;
-        let lends = self.ifaces[self.paths[path].iface.index()]
-            .attr
-            .caps
-            .contains(Caps::LENDS);
-        if !lends || !self.hold_ids.is_empty() && self.hold_ids.contains(&(word as u16)) {
+        if !self.lends(path) || self.must_hold(word) {
             return self.copy_active(from, word, header, payload);
         }
         self.lent = true;
         self.raise(from, word, (range(payload), range(header)), None);
         Ok(Flow::Borrow)
+    }
+
+    /// Lends the first messages of a burst, and returns how many.
+    #[inline(never)]
+    pub fn actives_arrived(&mut self, path: Key, from: Key, burst: Burst<'_>) -> (usize, Flow) {
+        if !self.lends(path) {
+            return (0, Flow::Continue);
+        }
+        let mut count = 0;
+        for message in burst.take_while(|it| it.id == wire::id::ACTIVE) {
+            match split_header(message.word, message.bytes) {
+                Ok((header, payload)) if !self.must_hold(message.word) => {
+                    self.raise(from, message.word, (range(payload), range(header)), None);
+                }
+                _ => break,
+            }
+            count += 1;
+        }
+        self.lent |= count > 0;
+        (count, Flow::Borrow)
+    }
+
+    #[inline(always)]
+    fn lends(&self, path: Key) -> bool {
+        let iface = &self.ifaces[self.paths[path].iface.index()];
+        iface.attr.caps.contains(Caps::LENDS)
+    }
+
+    #[inline(always)]
+    fn must_hold(&self, word: u64) -> bool {
+        !self.hold_ids.is_empty() && self.hold_ids.contains(&(word as u16))
     }
 
     #[inline(never)]

@@ -72,6 +72,9 @@ impl Engine {
 
     /// Cancels a request; if `firm`, even at the price of a message that it has matched.
     pub(super) fn abandon(&mut self, key: Key, status: Status, firm: bool) {
+        if !self.core.requests.contains(key) {
+            self.core.clear_shelf();
+        }
         let Some(request) = self.core.requests.get_mut(key) else {
             return;
         };

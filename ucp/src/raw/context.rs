@@ -76,10 +76,16 @@ impl Context {
         served.fold(MemoryTypes::HOST, MemoryTypes::with)
     }
 
+    /// Whether no transport knows any device memory.
+    #[inline]
+    pub fn has_only_host_memory(&self) -> bool {
+        self.devices.is_empty()
+    }
+
     /// The type of the memory at an address.
     #[inline]
     pub fn classify(&self, address: usize) -> MemoryType {
-        match self.devices.is_empty() {
+        match self.has_only_host_memory() {
             true => MemoryType::Host,
             false => self.ask_devices(address),
         }

@@ -34,6 +34,38 @@ pub(super) struct Cursor {
 // SAFETY: as for `Data`, the caller vouched for use on whichever thread drives the engine.
 unsafe impl Send for Cursor {}
 
+/// An unused cursor over one range of host memory, in two words.
+pub(super) struct Spot(Iov);
+
+impl Spot {
+    pub const NOWHERE: Self = Self(Iov { address: 1, len: 0 });
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Copies `bytes` to its start, if they fit.
+    #[inline(always)]
+    pub fn fill(&mut self, bytes: &[u8]) {
+        if bytes.len() <= self.0.len {
+            // SAFETY: the range is writable by the promise of `Cursor::new`.
+            unsafe { copy(bytes.as_ptr(), self.0.address as *mut u8, bytes.len()) };
+        }
+    }
+}
+
+impl From<Spot> for Cursor {
+    #[inline(always)]
+    fn from(Spot(range): Spot) -> Self {
+        Self::with(
+            Shape::Contiguous(range.address),
+            MemoryType::Host,
+            range.len,
+        )
+    }
+}
+
 impl Cursor {
     pub const EMPTY: Self = Self::with(Shape::Contiguous(1), MemoryType::Host, 0);
 
@@ -203,6 +235,14 @@ impl Cursor {
         let address = self.address().filter(|_| self.memory == MemoryType::Host)?;
         // SAFETY: the range is host memory that is readable by the promise of `new`.
         Some(unsafe { slice::from_raw_parts(address as *const u8, self.len) })
+    }
+
+    /// The whole buffer, if it is one range of host memory. The spot takes the cursor's place.
+    #[inline(always)]
+    pub fn spot(&self) -> Option<Spot> {
+        let address = self.address().filter(|_| self.memory == MemoryType::Host)?;
+        let len = self.len;
+        Some(Spot(Iov { address, len }))
     }
 
     /// The next bytes in place, if the CPU can write them there. Does not advance.

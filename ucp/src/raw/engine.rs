@@ -24,6 +24,7 @@ use super::matcher::{Receives, Unexpected};
 use super::region::Mapping;
 use super::request::Request;
 use super::select::Plan;
+use super::shelf::Shelf;
 use super::timers::Timer;
 use super::{Context, Event, Outcome, wire};
 
@@ -93,6 +94,7 @@ pub(super) struct Core {
     pub requests: Slab<Request>,
     pub held: Slab<Message>,
     pub receives: Receives,
+    pub shelf: Shelf,
     pub unexpected: Unexpected,
     pub pool: BufferPool,
     pub stages: Vec<Stage>,
@@ -153,6 +155,7 @@ impl Engine {
             requests: Slab::new(),
             held: Slab::new(),
             receives: Receives::new(),
+            shelf: Shelf::default(),
             unexpected: Unexpected::new(),
             pool: BufferPool::new(&context.pool),
             stages: Vec::new(),

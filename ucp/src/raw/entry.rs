@@ -18,7 +18,10 @@ use super::cursor::Cursor;
 use super::matcher::Pattern;
 use super::request::{Outbound, Request, Verb};
 use super::wire::id;
-use super::{ActiveFlags, Context, Data, EndpointId, Engine, Held, Posted, PutOptions, RemoteKey};
+use super::{
+    ActiveFlags, Context, Data, EndpointId, Engine, Held, Iov, Posted, PutOptions, RemoteKey,
+    RequestId,
+};
 
 impl Engine {
     /// Sends a tagged message.
@@ -76,7 +79,26 @@ impl Engine {
     pub unsafe fn tag_recv(&mut self, tag: u64, mask: u64, data: Data, cookie: u64) -> Posted {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
-        self.post_receive(Pattern::new(tag, mask), cursor, cookie)
+        let pattern = Pattern::new(tag, mask);
+        match self.shelve(pattern, &cursor, cookie) {
+            Some(key) => Posted::Pending(RequestId(key)),
+            None => self.post_receive(pattern, cursor.moved(), cookie),
+        }
+    }
+
+    /// The same for a range of host memory, if it can simply be posted.
+    #[inline(always)]
+    pub unsafe fn tag_recv_later(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        range: Iov,
+        cookie: u64,
+    ) -> Option<RequestId> {
+        // SAFETY: the module's contract.
+        let cursor =
+            unsafe { Cursor::new(&self.core.context, Data::host(range.address, range.len)) };
+        (self.shelve(Pattern::new(tag, mask), &cursor, cookie)).map(RequestId)
     }
 
     /// Receives a message that a probe removed.

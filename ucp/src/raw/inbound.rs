@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 
 use ucs::{Status, slab::Key};
-use uct::{Flow, IfaceId, Link, MemoryType, Message, Sink};
+use uct::{Burst, Flow, IfaceId, Link, MemoryType, Message, Sink};
 
 use super::cursor::Stage;
 use super::engine::{Chore, Core};
@@ -257,6 +257,18 @@ impl Core {
         self.or_fail(from, result)
     }
 
+    #[inline(never)]
+    fn tagged(&mut self, token: u64, message: &Message<'_>) -> Flow {
+        if let Some((_, Some(_))) = self.sender(token)
+            && self.deliver_to_shelf(message.word, message.bytes)
+        {
+            return self.after_match();
+        }
+        self.handle(token, message, |core, _, from, it| {
+            core.tag_arrived(from, it.word, it.bytes)
+        })
+    }
+
     #[inline]
     fn or_fail(&mut self, from: Key, result: Result<Flow, Status>) -> Flow {
         result.unwrap_or_else(|cause| self.drop_peer(from, cause))
@@ -293,15 +305,23 @@ impl Sink for Core {
         // Each of the frequent kinds has a function of its own, which saves no more registers
         // than it needs.
         match message.id {
-            id::TAG => self.handle(token, &message, |core, _, from, it| {
-                core.tag_arrived(from, it.word, it.bytes)
-            }),
+            id::TAG => self.tagged(token, &message),
             id::ACTIVE => self.handle(token, &message, |core, path, from, it| {
                 core.active_arrived(path, from, it.word, it.bytes)
             }),
             _ => self.handle(token, &message, |core, _, from, it| {
                 core.dispatch(from, *it)
             }),
+        }
+    }
+
+    fn burst(&mut self, token: u64, burst: Burst<'_>) -> (usize, Flow) {
+        match (self.sender(token), burst.clone().next()) {
+            (Some((_, Some(_))), Some(Message { id: id::TAG, .. })) => self.tags_arrived(burst),
+            (Some((path, Some(from))), Some(Message { id: id::ACTIVE, .. })) => {
+                self.actives_arrived(path, from, burst)
+            }
+            _ => (0, Flow::Continue),
         }
     }
 

@@ -32,7 +32,7 @@ impl Pattern {
     }
 
     #[inline]
-    fn accepts(self, tag: u64) -> bool {
+    pub fn accepts(self, tag: u64) -> bool {
         tag & self.mask == self.bits
     }
 }

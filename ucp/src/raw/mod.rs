@@ -33,6 +33,7 @@ mod report;
 mod request;
 mod rma;
 mod select;
+mod shelf;
 mod stop;
 mod stream;
 mod tag;

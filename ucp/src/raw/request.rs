@@ -152,6 +152,17 @@ impl Request {
         }
     }
 
+    /// A receive that no message has matched.
+    #[inline(always)]
+    pub fn posted(pattern: Pattern, order: u64, cursor: Cursor, cookie: u64) -> Self {
+        let op = Op::Receive(Receive {
+            posted: Some((pattern, order)),
+            ack: 0,
+            offer: None,
+        });
+        Self::new(Some(cookie), op, Step::Posted, cursor)
+    }
+
     #[inline]
     pub fn note(&mut self, result: Result<(), Status>) {
         self.outcome.result = self.outcome.result.and(result);

@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 
 use ucs::{Status, slab::Key};
-use uct::{Flow, Scope, Sent};
+use uct::{Burst, Flow, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -189,27 +189,32 @@ impl Engine {
         }
     }
 
+    /// Shelves a receive, if it is a plain one and no message waits.
     #[inline(always)]
+    pub(super) fn shelve(&mut self, pattern: Pattern, cursor: &Cursor, cookie: u64) -> Option<Key> {
+        let core = &mut self.core;
+        let spot = cursor.spot().filter(|_| core.unexpected.is_empty())?;
+        let order = core.next_order();
+        core.shelf.post(pattern, spot, cookie, order)
+    }
+
+    #[inline(never)]
     pub(super) fn post_receive(&mut self, pattern: Pattern, cursor: Cursor, cookie: u64) -> Posted {
         let core = &mut self.core;
+        let order = core.next_order();
         if !core.unexpected.is_empty()
             && let Some((held, _)) = core.unexpected.find(pattern, true)
         {
-            let order = core.next_order();
-            return self.receive_held(held, Some((pattern, order)), cursor.moved(), cookie);
+            return self.receive_held(held, Some((pattern, order)), cursor, cookie);
         }
-        let order = core.next_order();
-        let key = core.requests.insert_with(
-            #[inline(always)]
-            || {
-                let op = Op::Receive(Receive {
-                    posted: Some((pattern, order)),
-                    ack: 0,
-                    offer: None,
-                });
-                Request::new(Some(cookie), op, Step::Posted, cursor)
-            },
-        );
+        while let Some(spot) = cursor.spot() {
+            match core.shelf.post(pattern, spot, cookie, order) {
+                Some(key) => return Posted::Pending(RequestId(key)),
+                None => core.widen_shelf(),
+            }
+        }
+        core.clear_shelf();
+        let key = (core.requests).insert_with(|| Request::posted(pattern, order, cursor, cookie));
         core.receives.post(pattern, key, order);
         Posted::Pending(RequestId(key))
     }
@@ -273,21 +278,62 @@ impl Core {
     /// With no receive left, further messages would only be copied aside.
     #[inline]
     pub fn after_match(&self) -> Flow {
-        if self.receives.is_empty() {
+        if self.shelf.is_empty() && self.receives.is_empty() {
             Flow::Pause
         } else {
             Flow::Continue
         }
     }
 
+    /// Completes the oldest receive with a whole message, if it is on the shelf and takes that.
+    #[inline(always)]
+    pub fn deliver_to_shelf(&mut self, tag: u64, bytes: &[u8]) -> bool {
+        self.receives.is_empty() && self.deliver_past_matcher(tag, bytes)
+    }
+
+    #[inline(always)]
+    fn deliver_past_matcher(&mut self, word: u64, bytes: &[u8]) -> bool {
+        let Some(cookie) = self.shelf.deliver(word, bytes) else {
+            return false;
+        };
+        let (result, len) = (Ok(()), bytes.len());
+        (self.events).push(Event::Completed(cookie, Outcome { result, len, word }));
+        true
+    }
+
+    /// Completes the oldest receive that accepts a whole message, and returns whether there is one.
+    #[inline(always)]
+    fn deliver_whole(&mut self, tag: u64, bytes: &[u8]) -> bool {
+        let key = match self.receives.take(tag) {
+            None if self.deliver_past_matcher(tag, bytes) => return true,
+            older => older.or_else(|| self.take_from_shelf(tag)),
+        };
+        key.map(|key| self.deliver(key, tag, bytes)).is_some()
+    }
+
     /// A whole message arrived.
     #[inline(always)]
     pub fn tag_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
-        let Some(key) = self.receives.take(tag) else {
+        if !self.deliver_whole(tag, bytes) {
             return self.unexpected_arrived(from, tag, bytes);
-        };
-        self.deliver(key, tag, bytes);
+        }
         Ok(self.after_match())
+    }
+
+    /// Completes receives on the shelf with the first messages of a burst, and returns how many.
+    #[inline(never)]
+    pub fn tags_arrived(&mut self, burst: Burst<'_>) -> (usize, Flow) {
+        if !self.receives.is_empty() {
+            return (0, Flow::Continue);
+        }
+        let taken = burst.take_while(
+            #[inline(always)]
+            |it| it.id == id::TAG && self.deliver_past_matcher(it.word, it.bytes),
+        );
+        match taken.count() {
+            0 => (0, Flow::Continue),
+            count => (count, self.after_match()),
+        }
     }
 
     /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.
@@ -337,15 +383,15 @@ impl Core {
         if self.endpoints[from].inbound.left > 0 {
             return Err(Status::Protocol);
         }
-        let Some(key) = self.receives.take(tag) else {
+        let whole = first.len() as u64 == len;
+        if whole && self.deliver_whole(tag, first) {
+            self.answer(from, ack, Ok(0));
+            return Ok(self.after_match());
+        }
+        let Some(key) = (!whole).then(|| self.take_receive(tag)).flatten() else {
             let held = self.hold_unexpected(from, tag, len as usize, ack)?;
             return self.receive(from, Target::Held(held), len, first);
         };
-        if first.len() as u64 == len {
-            self.answer(from, ack, Ok(0));
-            self.deliver(key, tag, first);
-            return Ok(self.after_match());
-        }
         let request = &mut self.requests[key];
         (request.outcome.len, request.outcome.word) = (len as usize, tag);
         if len > request.cursor.len() as u64 {
@@ -360,7 +406,7 @@ impl Core {
 
     pub fn tag_offered(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
         let held = self.hold_offer(from, tag, Place::Unexpected, bytes, false)?;
-        match self.receives.take(tag) {
+        match self.take_receive(tag) {
             Some(key) => self.take(held, key),
             None => {
                 self.counters.unexpected += 1;
@@ -399,7 +445,10 @@ impl Core {
         request.cursor.rewind();
         match self.unexpected.find(pattern, true) {
             Some((held, _)) => self.take(held, key),
-            None => self.receives.restore(pattern, key, order),
+            None => {
+                self.clear_shelf();
+                self.receives.restore(pattern, key, order);
+            }
         }
     }
 }

@@ -54,6 +54,9 @@ impl Engine {
     /// Ends a request at that time with [`Status::TimedOut`]. Unlike a cancel, this also ends a
     /// receive whose sender has stalled in mid-message; that message is lost.
     pub fn set_deadline(&mut self, request: RequestId, deadline: Instant) {
+        if !self.core.requests.contains(request.0) {
+            self.core.clear_shelf();
+        }
         let Core {
             timers,
             requests,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 
 use super::doorbell::Doorbell;
-use super::ring::{Budget, Consumer, INLINE, Label, Memory, Producer};
+use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttle;
 use super::socket::Packet;
@@ -20,6 +20,8 @@ use crate::{Flow, Message, Private, Sent, Sink};
 const CHUNK: usize = 8 << 10;
 /// The most records that one poll takes from a link.
 const BATCH: usize = 64;
+/// The most records that are looked at before the first of them is delivered.
+const BURST: usize = 16;
 /// The pauses between a send by the shuttle and the first look for its answer. On every processor
 /// they last less than a round trip.
 const HOLD_OFF: u32 = 2;
@@ -262,12 +264,16 @@ impl Channel {
 
     #[inline(never)]
     fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
-        let (mut records, mut lent) = (0, false);
+        let (mut records, mut lent, mut bursts) = (0, false, true);
         loop {
-            let flow = self.deliver(sink);
-            records += 1;
+            // A sink that has refused one burst is likely to refuse the next.
+            let burst = bursts
+                .then(|| self.deliver_burst(sink, &mut bursts))
+                .flatten();
+            let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(sink)));
+            records += count;
             lent |= flow == Flow::Borrow;
-            if flow == Flow::Pause || records == BATCH {
+            if flow == Flow::Pause || records >= BATCH {
                 break;
             }
             if self.consumer.owes_credit() && !lent {
@@ -279,6 +285,23 @@ impl Channel {
         }
         *lending |= lent;
         records
+    }
+
+    /// Delivers some of the next records, if they are a burst and the sink is `willing`.
+    #[inline(always)]
+    fn deliver_burst(&mut self, sink: &mut dyn Sink, willing: &mut bool) -> Option<(usize, Flow)> {
+        let (lines, place) = (self.consumer.burst(BURST), self.consumer.place());
+        // A message in the shuttle ends the burst at its place.
+        let before_shuttle = (self.shuttle.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));
+        let lines = &lines[..lines.len().min(before_shuttle)];
+        if lines.is_empty() {
+            return None;
+        }
+        let (count, flow) = sink.burst(self.token, Burst::new(lines));
+        let count = count.min(lines.len() / LINE);
+        self.consumer.skip(count);
+        *willing = count > 0;
+        willing.then_some((count, flow))
     }
 
     /// Delivers what `is_quiet` saw.

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use ucs::config::{Settings, Size, Table};
 use ucs::{Error, Result};
 
+pub use self::ring::Burst;
 use crate::host::Host;
 use crate::{Component, Evidence, Iface, IfaceEnv, MemoryDomain};
 

@@ -68,6 +68,14 @@ impl Shuttle {
                 == (place as u64) << 16 | self.theirs
     }
 
+    /// The place of the record that the peer's message goes before, if there is one. The answer is
+    /// final only for records that have been seen.
+    #[inline(always)]
+    pub fn place(&self) -> Option<usize> {
+        let address = self.line.header().load(Acquire) >> WRITER_SHIFT;
+        (!self.holding && address & 0xffff == self.theirs).then_some((address >> 16) as usize)
+    }
+
     /// Takes the message that is due, unless it is malformed.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Message<'_>> {

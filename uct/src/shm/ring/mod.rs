@@ -20,6 +20,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use ucs::Status;
 
+use crate::Message;
+
 pub(super) const LINE: usize = 64;
 /// The header and the word.
 const PREFIX: usize = 16;
@@ -89,6 +91,36 @@ pub(super) const fn record_size(len: usize) -> usize {
 pub(super) enum Label {
     Message { id: u8, word: u64 },
     Body,
+}
+
+/// Messages that lie side by side, each in one cache line.
+#[derive(Clone)]
+pub struct Burst<'a>(std::slice::Iter<'a, [u8; LINE]>);
+
+impl<'a> Burst<'a> {
+    /// Takes what [`Consumer::burst`] returned.
+    #[inline(always)]
+    pub(super) fn new(lines: &'a [u8]) -> Self {
+        Self(lines.as_chunks().0.iter())
+    }
+}
+
+impl<'a> Iterator for Burst<'a> {
+    type Item = Message<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Message<'a>> {
+        let line = self.0.next()?;
+        let word = |index: usize| u64::from_ne_bytes(line.as_chunks().0[index]);
+        let header = word(0);
+        // The length was checked, but the producer can change it.
+        let len = INLINE.min((header >> 32) as usize);
+        Some(Message {
+            id: (header >> 8) as u8,
+            word: word(1),
+            bytes: &line[LINE - len..],
+        })
+    }
 }
 
 /// The memory that a worker's rings may still grow by.
@@ -417,6 +449,28 @@ impl<M: Memory> Consumer<M> {
         self.head = end;
         self.owes_credit |= header & WANTS_CREDIT != 0;
         Ok(Some((label, self.memory.read(end - len..end))))
+    }
+
+    /// The lines of the next records, for as long as each is a message of one line that asks for
+    /// nothing, and of no more than `most`.
+    #[inline(always)]
+    pub fn burst(&self, most: usize) -> M::Bytes<'_> {
+        let limit = M::LAST.min(self.head + most * LINE);
+        let mut end = self.head;
+        while end < limit {
+            let header = self.memory.load(end, Acquire);
+            if header & 0xff != MESSAGE || header >> 32 > INLINE as u64 {
+                break;
+            }
+            end += LINE;
+        }
+        self.memory.read(self.head..end)
+    }
+
+    /// Takes the first records of a burst.
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.head += count * LINE;
     }
 
     /// Whether the producer has asked for credit.

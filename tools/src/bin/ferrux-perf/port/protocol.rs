@@ -316,6 +316,9 @@ impl ProtocolPort {
     fn progress(&mut self) -> Result<usize> {
         let events = engine!(self.progress());
         if events > 0 {
+            while let Some((cookie, outcome)) = self.engine.next_completion() {
+                self.completed(cookie, outcome)?;
+            }
             while let Some(event) = self.engine.next_event() {
                 match event {
                     Event::Completed(cookie, outcome) => self.completed(cookie, outcome)?,
