@@ -181,6 +181,12 @@ pub trait Iface: Send {
     /// next progress.
     fn push(&mut self) {}
 
+    /// Has what arrives on `later`, which has brought nothing yet, wait until `earlier` has
+    /// delivered all that was sent on it. Returns false if the interface cannot order links.
+    fn follow(&mut self, _earlier: Link, _later: Link) -> bool {
+        false
+    }
+
     /// The link's shared words. An interface with [`Caps::SHARED_MEMORY`](crate::Caps) has them
     /// as soon as the link exists.
     fn board(&self, _link: Link) -> Option<Board> {

@@ -59,6 +59,19 @@ pub(super) enum Phase {
     Open,
 }
 
+/// How an endpoint that has two links uses them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Links {
+    /// Each end sends on its own.
+    Crossed,
+    /// The peer's brought only a `KNOCK`, so the peer will give it up for ours.
+    Knocked,
+    /// This end will move to the peer's, between two messages.
+    Invited,
+    /// The peer may send on the one that we send on.
+    Merged,
+}
+
 /// Who is at the other end.
 pub(super) struct Peer {
     pub worker: u64,
@@ -71,10 +84,9 @@ pub(super) struct Endpoint {
     pub inline_below: usize,
     /// The link that we send on.
     pub route: Option<Route>,
-    /// The link that the peer sends on, if both ends spoke before either had heard the other.
+    /// The other link, if both ends spoke before either had heard the other.
     pub spare: Option<Route>,
-    /// Whether that link brought only a `KNOCK`, so that the peer will give it up for ours.
-    pub knocked: bool,
+    pub links: Links,
     pub status: Result<(), Status>,
     pub phase: Phase,
     pub plan: Arc<Plan>,
@@ -133,7 +145,7 @@ impl Endpoint {
             inline_below: 0,
             route: Some(route),
             spare: None,
-            knocked: false,
+            links: Links::Crossed,
             left: false,
             status: Ok(()),
             phase,

@@ -70,6 +70,8 @@ pub(super) enum Chore {
     CloseLink(IfaceId, Link),
     /// Learn an endpoint's lanes from its peer's address.
     Meet(Key, Vec<u8>),
+    /// Offer the peer of an endpoint with two links to use one.
+    Invite(Key),
     /// Report a client that reached a listener over this path.
     Announce(Key, Caller),
     /// Send a message, with this id and word, to a listener's caller. A new link has room for it.
@@ -295,6 +297,7 @@ impl Engine {
         match chore {
             Chore::CloseLink(iface, link) => self.net[iface].close(link),
             Chore::Meet(endpoint, address) => self.meet(endpoint, &address),
+            Chore::Invite(endpoint) => self.invite(endpoint),
             Chore::Announce(path, caller) => self.announce(path, caller),
             Chore::Say(iface, link, id, word, bytes) => {
                 let _ = self.net[iface].send_short(link, id, word, &bytes);

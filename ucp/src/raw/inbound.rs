@@ -169,6 +169,7 @@ impl Core {
             id::REFUSED => self.endpoints[from].waits.refuse(wire::decode(word)),
             id::BYE => self.peer_closed(from),
             id::WELCOME => self.welcomed(from)?,
+            id::INVITE => self.invited(from),
             _ => return Err(Status::Protocol),
         }
         Ok(Flow::Continue)

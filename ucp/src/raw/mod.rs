@@ -24,6 +24,7 @@ mod inbound;
 mod key;
 mod listener;
 mod matcher;
+mod merge;
 mod origin;
 mod outbound;
 mod packed;

@@ -7,7 +7,7 @@ use ucs::{Status, slab::Key};
 use uct::{MemoryType, Scope, Sent};
 
 use super::cursor::{Cursor, Stage};
-use super::endpoint::{Endpoint, Phase, Route};
+use super::endpoint::{Endpoint, Links, Phase, Route};
 use super::engine::{Chore, Core, Engine};
 use super::flush::Duty;
 use super::request::{Op, Request, Step};
@@ -220,6 +220,9 @@ impl Engine {
         }
         if endpoint.phase == Phase::Open && endpoint.status.is_ok() && !endpoint.throttled {
             endpoint.inline_below = endpoint.plan.short_below;
+        }
+        if endpoint.links == Links::Invited {
+            self.move_over(key);
         }
         false
     }

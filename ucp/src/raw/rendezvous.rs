@@ -27,7 +27,7 @@ const CHUNK: usize = 1 << 20;
 /// The sender's side of a link's board.
 #[derive(Default)]
 pub(super) struct Claims {
-    board: Option<Board>,
+    pub board: Option<Board>,
     free: Vec<u16>,
     used: usize,
     serial: u32,

@@ -70,6 +70,8 @@ pub(super) mod id {
     pub const KNOCK: u8 = 29;
     /// Nothing: the pair will use the link that `KNOCK` came on.
     pub const WELCOME: u8 = 30;
+    /// Nothing: the receiver may go on sending on the link that this came on.
+    pub const INVITE: u8 = 31;
     /// Nothing; a nonce. Starts the proof of a listener's key, and answers that start.
     pub const HAIL: u8 = 40;
     /// Nothing; the proof.

@@ -2,8 +2,8 @@
 //!
 //! A worker's nth endpoint to a peer pairs with the peer's nth endpoint back. Whichever end speaks
 //! first says `HELLO` on its link, and the other takes that link over. If both speak at once, each
-//! keeps sending on its own. On a network link that is costly, so there the end with the higher
-//! identity only knocks, and can still give way.
+//! keeps sending on its own until `merge` joins them. Network links cannot be joined, so there the
+//! end with the higher identity only knocks, and can still give way.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use uct::{Attr, Caps, Flow, IfaceId, MemoryType, Message, Scope};
 
 use super::EndpointId;
 use super::config::ProtoInfo;
-use super::endpoint::{Endpoint, Lane, Path, Peer, Phase, Route};
+use super::endpoint::{Endpoint, Lane, Links, Path, Peer, Phase, Route};
 use super::engine::{Chore, Core, Engine};
 use super::origin;
 use super::packed::{self, Entries, Kind};
@@ -354,7 +354,12 @@ impl Core {
         let knocked = message.id == id::KNOCK;
         let key = match partner.filter(|(_, it)| it.usable().is_ok() && it.spare.is_none()) {
             Some((key, endpoint)) if endpoint.phase == Phase::Open => {
-                (endpoint.spare, endpoint.knocked) = (Some(route), knocked);
+                endpoint.spare = Some(route);
+                if knocked {
+                    endpoint.links = Links::Knocked;
+                } else if !endpoint.left {
+                    self.chores.push_back(Chore::Invite(key));
+                }
                 self.paths[route.path].endpoint = Some(key);
                 return Ok(());
             }
@@ -388,10 +393,13 @@ impl Core {
     /// One of an endpoint's links has ended.
     pub fn link_closed(&mut self, key: Key, path: Key, cause: Status) {
         let endpoint = &mut self.endpoints[key];
-        let knocked = std::mem::take(&mut endpoint.knocked);
+        let links = std::mem::replace(&mut endpoint.links, Links::Crossed);
         if endpoint.spare.take_if(|route| route.path == path).is_some() {
-            if !knocked {
-                self.end(key, cause);
+            match links {
+                Links::Knocked => {}
+                // The peer's last messages may be on the other link.
+                Links::Merged if cause != Status::Protocol => self.doom(key, cause),
+                _ => self.end(key, cause),
             }
             return;
         }
@@ -403,7 +411,7 @@ impl Core {
             (endpoint.route, endpoint.doom) = (endpoint.spare.take(), None);
             (endpoint.claims, endpoint.their_board) = Default::default();
             self.stir(key);
-            if knocked {
+            if links == Links::Knocked {
                 self.tell(key, id::WELCOME, 0, &[]);
             }
         } else {

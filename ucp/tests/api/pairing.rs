@@ -9,6 +9,7 @@ use crate::harness::*;
 
 between_workers!(
     both_ends_may_speak_first,
+    ends_that_spoke_at_once_keep_their_order,
     a_peer_that_has_closed_can_be_connected_back,
     an_end_that_never_spoke_still_reports_its_close,
     stream_bytes_for_a_closed_end_are_dropped,
@@ -44,6 +45,42 @@ fn both_ends_may_speak_first(route: Route) {
             .for_each(|send| assert_eq!(status(pair.finish(send)), Ok(())));
         pair.settle();
         pair.exchange(100_000);
+    }
+}
+
+/// A backlog stays on one link while later messages take the other.
+fn ends_that_spoke_at_once_keep_their_order(route: Route) {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for _ in 0..32 {
+        let pair = silent(route);
+        let sides = [(&pair.a, &pair.ab), (&pair.b, &pair.ba)];
+        let mut lens = [Vec::new(), Vec::new()];
+        let mut sends = Vec::new();
+        for turn in 0..24 {
+            let side = if turn < 2 { turn } else { rng.usize(..2) };
+            let (worker, endpoint) = sides[side];
+            for _ in 0..rng.usize(1..150) {
+                let len = if rng.u8(..100) == 0 { 300_000 } else { 8 };
+                let seed = lens[side].len() as u64;
+                sends.push(endpoint.send(1, pattern(seed, len)).start());
+                lens[side].push(len);
+            }
+            if turn >= 2 {
+                // Long enough for the next progress to notice a new link.
+                std::thread::sleep(Duration::from_micros(200));
+                worker.progress();
+            }
+        }
+        for (lens, receiver) in lens.iter().zip([&pair.b, &pair.a]) {
+            for (seed, &len) in lens.iter().enumerate() {
+                let got = pair.finish(receiver.recv(1, vec![0; len]).start());
+                assert_same(got.unwrap().bytes(), &pattern(seed as u64, len));
+            }
+        }
+        for send in sends {
+            assert_eq!(status(pair.finish(send)), Ok(()));
+        }
+        pair.exchange(1 << 20);
     }
 }
 

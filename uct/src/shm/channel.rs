@@ -14,7 +14,7 @@ use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttle;
 use super::socket::Packet;
-use crate::{Flow, Message, Private, Sent, Sink};
+use crate::{Flow, Link, Message, Private, Sent, Sink};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
@@ -60,6 +60,8 @@ pub(super) struct Channel {
     pub socket: Option<Private>,
     /// The peer's doorbell, and this link's mark on it. Until it comes, the socket serves.
     pub doorbell: Option<(Doorbell, u32)>,
+    /// The link whose records come before the first on this one.
+    pub after: Option<Link>,
     /// Why the link has ended. It lives on until its last record is delivered.
     pub ended: Option<Status>,
     /// Whether the peer has written something malformed.
@@ -92,6 +94,7 @@ impl Channel {
             token,
             socket: None,
             doorbell: None,
+            after: None,
             ended: None,
             broken: false,
             attention: Attention::Warm,

@@ -310,6 +310,13 @@ impl Iface for Shm {
         }
     }
 
+    fn follow(&mut self, earlier: Link, later: Link) -> bool {
+        let channel = self.links.channels.get_mut(later);
+        channel
+            .map(|channel| channel.after = Some(earlier))
+            .is_some()
+    }
+
     fn board(&self, link: Link) -> Option<Board> {
         Some(self.links.channels.get(link)?.segment.clone())
     }

@@ -178,6 +178,15 @@ impl Links {
                 }
                 continue;
             }
+            if let Some(earlier) = channel.after {
+                cold_path();
+                // The peer wrote its last record there before it wrote this one.
+                if self.channels.get(earlier).is_none_or(Channel::is_quiet) {
+                    self.channels[link].after = None;
+                    events += 1;
+                }
+                continue;
+            }
             events += channel.receive(self.polls, sink, &mut self.lending);
             self.has_chores |= self.lending;
             if channel.consumer.owes_credit() || channel.broken {
