@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, atomic::AtomicU64};
 use std::time::{Duration, Instant};
 
-use ucs::{Result, Status, slab::Key};
+use ucs::{Counters, Result, Status, slab::Key};
 
 use crate::{Attr, Cost, MemoryType, Readiness, RemoteAtomic, Sink};
 
@@ -100,6 +100,11 @@ pub type Board = Arc<dyn BoardWords>;
 pub trait Iface: Send {
     /// Its fixed properties.
     fn attr(&self) -> Attr;
+
+    /// The events that it counts, if any.
+    fn counters(&self) -> Option<&dyn Counters> {
+        None
+    }
 
     /// What a peer's interface needs in order to connect: at most 255 bytes.
     fn address(&self) -> Vec<u8>;

@@ -1,6 +1,6 @@
 //! The list of transports. A new one is a folder and a line here.
 
-use ucs::config::TableInfo;
+use ucs::config::{Auto, Count, TableInfo};
 
 use crate::Component;
 
@@ -9,8 +9,11 @@ pub static COMPONENTS: &[&Component] = &[
     &crate::loopback::COMPONENT,
     &crate::shm::COMPONENT,
     &crate::cma::COMPONENT,
+    &crate::ib::mlx5::RC,
+    &crate::ib::mlx5::DC,
     &crate::ib::rc::COMPONENT,
     &crate::tcp::COMPONENT,
+    &crate::ib::mlx5::UD,
     &crate::ib::ud::COMPONENT,
     &crate::ib::cm::COMPONENT,
     &crate::gpu::cuda::COPY,
@@ -18,9 +21,23 @@ pub static COMPONENTS: &[&Component] = &[
 ];
 
 /// Whether workers use a transport only if `UCX_TLS` names it, and otherwise just for listeners.
-/// Such a one costs every worker a thread, and hardly ever wins.
+/// `cm` costs every worker a thread, and hardly ever wins. The others have not run on a card yet.
 pub fn is_opt_in(component: &Component) -> bool {
-    std::ptr::eq(component, &crate::ib::cm::COMPONENT)
+    use crate::ib::{cm, mlx5};
+
+    [&cm::COMPONENT, &mlx5::RC, &mlx5::DC, &mlx5::UD]
+        .into_iter()
+        .any(|listed| std::ptr::eq(component, listed))
+}
+
+ucs::config_table! {
+    /// The choice of transports
+    pub struct ChoiceConfig {
+        prefix: "",
+        /// How many peers a worker is expected to have. With `auto`, what the program told
+        /// `ucp_init`. All processes of a job need the same value.
+        NUM_EPS => peers: Auto<Count> = "auto",
+    }
 }
 
 /// The settings of every transport.

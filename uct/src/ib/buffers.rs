@@ -13,7 +13,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use ucs::{Error, Result};
 
 use super::device::{Device, Region, insist};
-use super::queue::Span;
+use super::queue::{Remote, Span};
 use super::sys;
 
 /// The most buffers that are registered at once.
@@ -45,6 +45,7 @@ impl Drop for Mapping {
 pub struct Buffers {
     device: Arc<Device>,
     size: usize,
+    access: u32,
     /// Each buffer's address and key.
     slots: Vec<(usize, u32)>,
     chunks: Vec<(Region, Mapping)>,
@@ -56,9 +57,16 @@ impl Buffers {
         Self {
             device: Arc::clone(device),
             size,
+            access: sys::ACCESS_LOCAL_WRITE,
             slots: Vec::new(),
             chunks: Vec::new(),
         }
+    }
+
+    /// Lets peers read all of them, with the key that [`remote`](Self::remote) gives.
+    pub fn readable(mut self) -> Self {
+        self.access |= sys::ACCESS_REMOTE_READ;
+        self
     }
 
     pub fn count(&self) -> usize {
@@ -97,12 +105,11 @@ impl Buffers {
             MAPPED.fetch_add(len, Relaxed);
             let start = NonNull::new(raw.cast()).expect("mappings are never at address 0");
             let (mapping, address) = (Mapping { start, len }, raw.expose_provenance());
-            // SAFETY: the mapping is ours, outlives the region, and has no remote access. Keeping
+            // SAFETY: the mapping is ours, outlives the region, and no peer may write it. Keeping
             // it from children spares it the copy-on-write that old kernels would do after a fork.
             let region = unsafe {
                 let _ = mm::madvise(raw, len, Advice::LinuxDontFork);
-                self.device
-                    .register(address, len, sys::ACCESS_LOCAL_WRITE)?
+                self.device.register(address, len, self.access)?
             };
             self.slots
                 .extend((0..more).map(|index| (address + index * stride, region.lkey)));
@@ -120,6 +127,16 @@ impl Buffers {
             address,
             len: len as u32,
             lkey,
+        }
+    }
+
+    /// A buffer, as a peer names it.
+    pub fn remote(&self, slot: Slot) -> Remote {
+        let (address, lkey) = self.slots[slot as usize];
+        let chunk = self.chunks.iter().rfind(|(region, _)| region.lkey == lkey);
+        Remote {
+            address: address as u64,
+            rkey: chunk.expect("each buffer lies in a chunk").0.rkey,
         }
     }
 

@@ -1,7 +1,8 @@
 //! Transports on InfiniBand and RoCE, through libibverbs, which is loaded at run time.
 //!
 //! A [`device`] has [`port`]s, and each transport has a memory domain for each port. The protocols
-//! are generic over a [`queue`] layer, of which [`verbs`] suits every device.
+//! are generic over a [`queue`] layer, of which [`verbs`] suits every device, and [`mlx5`] ConnectX
+//! cards.
 
 #![allow(dead_code, unused_imports)]
 
@@ -11,6 +12,7 @@ pub mod cm;
 mod config;
 mod device;
 mod memory;
+pub mod mlx5;
 mod objects;
 mod path;
 mod place;

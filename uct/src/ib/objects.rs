@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ucs::{Result, Status};
 
@@ -67,33 +68,41 @@ pub struct Cq {
     raw: Owned<sys::Cq>,
     channel: Owned<sys::Channel>,
     notify: sys::NotifyCq,
+    events: AtomicU32,
     device: Arc<Device>,
 }
 
 impl Cq {
     pub fn new(device: &Arc<Device>, entries: usize) -> Result<Arc<Self>> {
-        let (verbs, context) = (&device.verbs, device.context());
+        let (create, entries) = (device.verbs.create_cq, entries as c_int);
+        // SAFETY: the device and the channel are open.
+        unsafe {
+            Self::made_by(device, |channel| {
+                create(device.context(), entries, ptr::null_mut(), channel, 0)
+            })
+        }
+    }
+
+    /// # Safety
+    /// `create` returns null, or a new queue on the device that uses the channel.
+    pub unsafe fn made_by(
+        device: &Arc<Device>,
+        create: impl FnOnce(*mut sys::Channel) -> *mut sys::Cq,
+    ) -> Result<Arc<Self>> {
+        let verbs = &device.verbs;
         // SAFETY: the device is open.
-        let channel = unsafe { (verbs.create_comp_channel)(context) };
+        let channel = unsafe { (verbs.create_comp_channel)(device.context()) };
         let channel = Owned::new(
             device,
             "a completion channel",
             channel,
             verbs.destroy_comp_channel,
         )?;
-        // SAFETY: so is the channel.
-        let raw = unsafe {
-            (verbs.create_cq)(
-                context,
-                entries as c_int,
-                ptr::null_mut(),
-                channel.raw.as_ptr(),
-                0,
-            )
-        };
+        let raw = create(channel.raw.as_ptr());
         let cq = Self {
             raw: Owned::new(device, "a completion queue", raw, verbs.destroy_cq)?,
             channel,
+            events: AtomicU32::new(0),
             notify: device.calls().req_notify_cq.ok_or(Status::Unsupported)?,
             device: Arc::clone(device),
         };
@@ -119,6 +128,11 @@ impl Cq {
         unsafe { (self.notify)(self.as_ptr(), 0) == 0 }
     }
 
+    /// How many events were taken so far.
+    pub fn events(&self) -> u32 {
+        self.events.load(Relaxed)
+    }
+
     pub fn take_events(&self) {
         let verbs = &self.device.verbs;
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
@@ -126,6 +140,7 @@ impl Cq {
         unsafe {
             while (verbs.get_cq_event)(self.channel.raw.as_ptr(), &mut cq, &mut context) == 0 {
                 (verbs.ack_cq_events)(cq, 1);
+                self.events.fetch_add(1, Relaxed);
             }
         }
     }
@@ -299,6 +314,11 @@ impl Qp {
         let path = sys::QP_AV | sys::QP_PATH_MTU | sys::QP_DEST_QPN;
         let receiving = sys::QP_RQ_PSN | sys::QP_MAX_DEST_RD_ATOMIC | sys::QP_MIN_RNR_TIMER;
         self.modify(sys::QPS_RTR, attr, path | receiving)?;
+        self.start_sending(attr)
+    }
+
+    /// Makes a reliable pair that is ready to receive ready to send.
+    pub fn start_sending(&self, attr: sys::QpAttr) -> Result<()> {
         let retrying = sys::QP_TIMEOUT | sys::QP_RETRY_CNT | sys::QP_RNR_RETRY;
         self.modify(
             sys::QPS_RTS,

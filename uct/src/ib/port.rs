@@ -89,7 +89,7 @@ impl Port {
     pub fn open_suitable(
         settings: &Settings,
         config: &IbConfig,
-        suits: impl Fn(&Self) -> Result<()>,
+        suits: impl Fn(&Arc<Self>) -> Result<()>,
     ) -> Result<Vec<Arc<Self>>> {
         let mut ports = Self::open_all(settings, config)?;
         let mut refusal = Ok(());

@@ -8,10 +8,10 @@
 
 use std::sync::Arc;
 
-use ucs::{Result, Status};
+use ucs::{Counters, Result, Status};
 
 use super::objects::Cq;
-use super::path::Path;
+use super::path::{Path, PortAddress};
 use super::port::Port;
 use super::sys;
 
@@ -101,6 +101,8 @@ pub struct Peer {
     pub path: Path,
     /// Its [`Maker::number`].
     pub number: u32,
+    /// Its [`Maker::beacon`].
+    pub beacon: Remote,
     /// The first packet sequence numbers of this end and of the peer.
     pub send_psn: u32,
     pub receive_psn: u32,
@@ -128,6 +130,11 @@ pub trait Maker: Send + Sync + 'static {
 
     /// What the other end must know of it.
     fn number(pair: &Self::Pair) -> u32;
+
+    /// Memory that the other end's [probes](Queues::probe) read, if they read any.
+    fn beacon(_pair: &Self::Pair) -> Remote {
+        Remote::default()
+    }
 
     /// Makes it ready to send and receive.
     fn connect(&self, pair: &mut Self::Pair, peer: &Peer) -> Result<()>;
@@ -163,9 +170,16 @@ pub enum Work {
 pub trait Queues: Send + Sized + 'static {
     type Pair: Send + 'static;
     type Maker: Maker<Pair = Self::Pair>;
+    /// The layer's own settings.
+    type Options: Clone + Send + Sync + 'static;
 
     /// Creates the queues, with no receive posted.
-    fn open(port: &Arc<Port>, shape: Shape) -> Result<Self>;
+    fn open(port: &Arc<Port>, shape: Shape, options: &Self::Options) -> Result<Self>;
+
+    /// Says why the layer cannot use a path that the port can.
+    fn check_path(_port: &Port, _peer: &PortAddress, _path: &Path) -> Result<()> {
+        Ok(())
+    }
 
     /// The sizes that the device granted.
     fn shape(&self) -> Shape;
@@ -182,6 +196,10 @@ pub trait Queues: Send + Sized + 'static {
 
     /// Makes the next completion raise an event. Returns false if some are there to poll already.
     fn arm(&mut self) -> bool;
+
+    fn counters(&self) -> Option<&dyn Counters> {
+        None
+    }
 
     fn maker(&self) -> Arc<Self::Maker>;
 
@@ -223,6 +241,14 @@ pub trait Queues: Send + Sized + 'static {
         work: Work,
         signal: bool,
     ) -> Result<(), Status>;
+
+    /// Posts one signalled request that fails if the pair's other end is gone. The peer's card
+    /// answers it, and its worker sees nothing.
+    fn probe(&mut self, pair: &mut Self::Pair) -> Result<(), Status> {
+        let nothing = Work::Write(Span::default(), Remote::default());
+        // SAFETY: it names no memory.
+        unsafe { self.post(pair, nothing, true) }
+    }
 
     /// Stops the pair from sending and receiving. Its unfinished requests may yet be reported.
     fn halt(&mut self, pair: &mut Self::Pair);

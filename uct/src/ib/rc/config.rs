@@ -8,6 +8,7 @@ use super::flow::FIRST_CREDITS;
 use crate::Attr;
 use crate::ib::config::{IbConfig, UpTo};
 use crate::ib::queue::{Head, Shape, Timers};
+use crate::ib::sys;
 
 /// Stands for `inf`, and can still be added to an `Instant`.
 const FOREVER: Duration = Duration::from_secs(1 << 32);
@@ -60,6 +61,13 @@ impl RcConfig {
 
     pub fn window(&self) -> u16 {
         self.window.get().clamp(FIRST_CREDITS.into(), 4096) as u16
+    }
+
+    /// The reads and atomics that a link on this device may have under way.
+    pub fn reads(&self, limits: &sys::DeviceAttr) -> u8 {
+        let most = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom);
+        let wanted = self.max_rd_atomic.value().map_or(16, |it| it.byte());
+        wanted.min(most.min(255) as u8).max(1)
     }
 
     pub fn keepalive(&self) -> Duration {

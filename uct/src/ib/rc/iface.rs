@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ucs::{Result, Status};
+use ucs::{Counters, Result, Status};
 
 use super::Domain;
 use super::desk::Desk;
@@ -54,7 +54,7 @@ impl<Q: Queues> RcIface<Q> {
         env: IfaceEnv,
     ) -> Result<Self> {
         let (port, config) = (&domain.port, &domain.config);
-        let mut queues = Q::open(port, config.shape())?;
+        let mut queues = Q::open(port, config.shape(), &domain.options)?;
         queues.reserve(FIRST_RECEIVES)?;
         let shape = queues.shape();
         let links = Links {
@@ -106,6 +106,11 @@ impl<Q: Queues> RcIface<Q> {
         self.queues.poll(|event| links.handle(event, sink))
     }
 
+    fn path_to(&self, address: &Address) -> Result<Path> {
+        let path = self.domain.port.path_to(&address.port)?;
+        Q::check_path(&self.domain.port, &address.port, &path).map(|()| path)
+    }
+
     fn cost(&self, path: Option<&Path>) -> Cost {
         self.domain.port.cost(path, self.domain.overhead)
     }
@@ -128,6 +133,10 @@ impl<Q: Queues> Iface for RcIface<Q> {
         }
     }
 
+    fn counters(&self) -> Option<&dyn Counters> {
+        self.queues.counters()
+    }
+
     fn address(&self) -> Vec<u8> {
         let (switchboard, port) = (self.switchboard.number, self.domain.port.address());
         Address {
@@ -139,13 +148,13 @@ impl<Q: Queues> Iface for RcIface<Q> {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {
-        let path = self.domain.port.path_to(&Address::unpack(address)?.port)?;
+        let path = self.path_to(&Address::unpack(address)?)?;
         Ok(self.cost(Some(&path)))
     }
 
     fn connect(&mut self, address: &[u8], token: u64) -> Result<Link> {
         let address = Address::unpack(address)?;
-        let path = self.domain.port.path_to(&address.port)?;
+        let path = self.path_to(&address)?;
         let link = self.links.entries.insert(Entry::Dialing(Some(token)));
         self.switchboard
             .orders

@@ -52,7 +52,7 @@ pub static COMPONENT: Component = Component {
     ],
     open: |settings| {
         let config = settings.read::<RcVerbsConfig>()?.rc;
-        open::<VerbsQueues>(settings, &config, VERBS_OVERHEAD, |_| Ok(()))
+        open::<VerbsQueues>(settings, &config, (), VERBS_OVERHEAD, |_| Ok(()))
     },
 };
 
@@ -60,6 +60,7 @@ pub static COMPONENT: Component = Component {
 pub struct Domain<Q: Queues> {
     port: Arc<Port>,
     config: RcConfig,
+    options: Q::Options,
     overhead: f64,
     memory: Memory,
     /// Started with the first interface.
@@ -72,8 +73,9 @@ pub struct Domain<Q: Queues> {
 pub fn open<Q: Queues>(
     settings: &Settings,
     config: &RcConfig,
+    options: Q::Options,
     overhead: f64,
-    suits: impl Fn(&Port) -> Result<()>,
+    suits: impl Fn(&Arc<Port>) -> Result<()>,
 ) -> Result<Arc<dyn MemoryDomain>> {
     let ports = Port::open_suitable(settings, &config.ib, |port| {
         match port.device.limits.max_srq {
@@ -91,6 +93,7 @@ pub fn open<Q: Queues>(
             memory: Memory::new(port, &cache)?,
             port: Arc::clone(port),
             config: config.clone(),
+            options: options.clone(),
             switchboard: Mutex::default(),
             overhead,
             siblings,

@@ -18,7 +18,7 @@ use super::desk::{Desk, Line, Mailbox, News};
 use super::wire::{Address, End, Packet, Secret, VERSION, step};
 use crate::ib::path::{Path, PortAddress};
 use crate::ib::port::Port;
-use crate::ib::queue::{Maker, Peer, Shape};
+use crate::ib::queue::{Maker, Peer, Remote, Shape};
 use crate::ib::thread;
 use crate::ib::ud::queue::Datagrams;
 use crate::ib::verbs::VerbsDatagrams;
@@ -56,22 +56,12 @@ pub struct Switchboard<M: Maker> {
 
 impl<M: Maker> Switchboard<M> {
     pub fn start(port: &Arc<Port>, config: &RcConfig) -> Result<Self> {
-        let limits = &port.device.limits;
-        let reads = limits
-            .max_qp_rd_atom
-            .min(limits.max_qp_init_rd_atom)
-            .clamp(1, 255) as u8;
-        let mut post = VerbsDatagrams::open(port, SHAPE)?;
+        let mut post = VerbsDatagrams::open(port, SHAPE, &())?;
         post.reserve(SHAPE.receives)?;
         let operator = Operator {
             post,
             orders: Arc::new(Mailbox::new()?),
-            reads: reads.min(
-                config
-                    .max_rd_atomic
-                    .value()
-                    .map_or(16, |it| it.byte().max(1)),
-            ),
+            reads: config.reads(&port.device.limits),
             port: Arc::clone(port),
             config: config.clone(),
             desks: HashMap::new(),
@@ -230,10 +220,13 @@ impl<M: Maker> Operator<M> {
     /// A new pair, and its description.
     fn create(&self, desk: &Desk<M>) -> Result<(M::Pair, End)> {
         let (pair, tag) = desk.create()?;
+        let beacon = M::beacon(&pair);
         let end = End {
             number: M::number(&pair).into(),
             psn: (u32::from_ne_bytes(Worker::random()?) >> 8).into(),
             tag: tag.into(),
+            beacon: beacon.address.into(),
+            beacon_key: beacon.rkey.into(),
             reads: self.reads,
         };
         Ok((pair, end))
@@ -249,6 +242,10 @@ impl<M: Maker> Operator<M> {
         let peer = Peer {
             path,
             number: theirs.number.get(),
+            beacon: Remote {
+                address: theirs.beacon.get(),
+                rkey: theirs.beacon_key.get(),
+            },
             send_psn: ours.psn.get(),
             receive_psn: theirs.psn.get(),
             reads: ours.reads.min(theirs.reads),

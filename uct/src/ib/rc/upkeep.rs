@@ -1,9 +1,6 @@
 //! What an interface does of its own accord: it returns credits, probes silent peers, says goodbye,
 //! and destroys pairs.
 
-// Posts probes, which name no memory.
-#![allow(unsafe_code)]
-
 use std::time::{Duration, Instant};
 
 use ucs::Status;
@@ -14,7 +11,7 @@ use super::link::{Entry, Stage, Step};
 use super::links::Ready;
 use super::messages::post_inline;
 use super::wire::{Header, kind};
-use crate::ib::queue::{Queues, Remote, Span, Work};
+use crate::ib::queue::Queues;
 use crate::{Flow, IfaceId, Link, Message, Sink};
 
 /// The receives that an interface starts with.
@@ -94,9 +91,7 @@ impl<Q: Queues> RcIface<Q> {
                 )
             } else {
                 ready.enter(1, true);
-                let nothing = Work::Write(Span::default(), Remote::default());
-                // SAFETY: it names no memory. The peer's card answers it, and its worker sees nothing.
-                unsafe { queues.post(&mut ready.connection.line.pair, nothing, true) }
+                queues.probe(&mut ready.connection.line.pair)
             };
             if let Err(cause) = result {
                 connection.stage = Stage::Doomed(cause);

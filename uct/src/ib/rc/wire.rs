@@ -71,6 +71,9 @@ pub struct End {
     pub psn: U32,
     /// The immediate value of messages to it.
     pub tag: U32,
+    /// The address and the key of its beacon.
+    pub beacon: U64,
+    pub beacon_key: U32,
     /// The reads and atomics that its card takes at once.
     pub reads: u8,
 }

@@ -4,11 +4,11 @@
 //! [`queue`] layer, and a [`sentinel`] that answers for workers that are busy.
 
 mod config;
+pub mod outbox;
 pub mod queue;
 mod sentinel;
 mod wire;
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -40,25 +40,28 @@ pub static COMPONENT: Component = Component {
         UdVerbsConfig::INFO,
     ],
     open: |settings| {
-        open::<VerbsDatagrams>(settings, &settings.read::<UdVerbsConfig>()?.ud, |_| Ok(()))
+        open::<VerbsDatagrams>(settings, &settings.read::<UdVerbsConfig>()?.ud, (), |_| {
+            Ok(())
+        })
     },
 };
 
 /// One port.
-struct Domain<Q> {
+struct Domain<Q: Datagrams> {
     port: Arc<Port>,
     config: UdConfig,
+    options: Q::Options,
     /// Started with the first interface.
     sentinel: Mutex<Option<Arc<Sentinel>>>,
     siblings: Vec<Arc<dyn MemoryDomain>>,
-    layer: PhantomData<fn() -> Q>,
 }
 
 /// Opens the ports that `suits` the queue layer, the nearest first.
 pub fn open<Q: Datagrams>(
     settings: &Settings,
     config: &UdConfig,
-    suits: impl Fn(&Port) -> Result<()>,
+    options: Q::Options,
+    suits: impl Fn(&Arc<Port>) -> Result<()>,
 ) -> Result<Arc<dyn MemoryDomain>> {
     let ports = Port::open_suitable(settings, &config.ib, suits)?;
     let domain = |port: &Arc<Port>, siblings| -> Arc<dyn MemoryDomain> {
@@ -67,7 +70,7 @@ pub fn open<Q: Datagrams>(
             config: config.clone(),
             sentinel: Mutex::default(),
             siblings,
-            layer: PhantomData,
+            options: options.clone(),
         })
     };
     let siblings = ports[1..].iter().map(|port| domain(port, Vec::new()));
@@ -88,7 +91,7 @@ impl<Q: Datagrams> MemoryDomain for Domain<Q> {
             Some(sentinel) => Arc::clone(sentinel),
             absent => Arc::clone(absent.insert(Arc::new(Sentinel::start(&self.port)?))),
         };
-        let wire = UdWire::<Q>::open(&self.port, sentinel, &env.registrar)?;
+        let wire = UdWire::<Q>::open(&self.port, &self.options, sentinel, &env.registrar)?;
         let station = wire.station();
         Ok(Box::new(Reliable::new(
             wire,

@@ -9,6 +9,9 @@ use crate::ib::path::Path;
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
 
+/// The room for a routing header before every datagram that is received.
+pub const GRH: usize = 40;
+
 /// Names a port that a queue can send to, for as long as the queue lasts. They count up from 0.
 pub type Destination = u32;
 
@@ -16,10 +19,12 @@ pub type Destination = u32;
 pub trait Datagrams: Send + Sized + 'static {
     /// Seconds that posting a datagram takes.
     const OVERHEAD: f64;
+    /// The layer's own settings.
+    type Options: Clone + Send + Sync + 'static;
 
     /// Creates the queues, ready to send and receive but with no buffers. `shape.message` is the
     /// longest datagram, and `shape.completions` is ignored.
-    fn open(port: &Arc<Port>, shape: Shape) -> Result<Self>;
+    fn open(port: &Arc<Port>, shape: Shape, options: &Self::Options) -> Result<Self>;
 
     /// Keeps `count` receives posted from now on, and as many buffers for sending, as far as the
     /// shape allows. After an error, as for want of locked memory, those that there are stay.

@@ -35,7 +35,7 @@ pub struct Sentinel {
 
 impl Sentinel {
     pub fn start(port: &Arc<Port>) -> Result<Self> {
-        let mut queue = VerbsDatagrams::open(port, SHAPE)?;
+        let mut queue = VerbsDatagrams::open(port, SHAPE, &())?;
         queue.reserve(SHAPE.receives)?;
         let roster = Arc::new(Roster::new(u64::from_ne_bytes(Worker::random()?)));
         let (number, port, shared) = (queue.number(), Arc::clone(port), Arc::clone(&roster));

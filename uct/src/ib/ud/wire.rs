@@ -84,7 +84,12 @@ pub struct UdWire<Q: Datagrams> {
 }
 
 impl<Q: Datagrams> UdWire<Q> {
-    pub fn open(port: &Arc<Port>, sentinel: Arc<Sentinel>, registrar: &Registrar) -> Result<Self> {
+    pub fn open(
+        port: &Arc<Port>,
+        options: &Q::Options,
+        sentinel: Arc<Sentinel>,
+        registrar: &Registrar,
+    ) -> Result<Self> {
         let config = &port.config;
         let shape = Shape {
             message: port.mtu_bytes(),
@@ -94,7 +99,7 @@ impl<Q: Datagrams> UdWire<Q> {
             completions: 0,
             inline: config.tx_min_inline.bytes(),
         };
-        let mut queue = Q::open(port, shape)?;
+        let mut queue = Q::open(port, shape, options)?;
         queue.reserve(IDLE_BUFFERS)?;
         registrar.add(queue.cq().fd(), 0, Interest::Read)?;
         Ok(Self {

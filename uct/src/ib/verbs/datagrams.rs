@@ -3,31 +3,26 @@
 // Posts requests that name memory by address.
 #![allow(unsafe_code)]
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ptr;
 use std::sync::Arc;
 
 use ucs::{Result, Status};
 
 use super::receiver::{Completion, Receiver, Target};
-use crate::ib::buffers::{Buffers, Slot};
 use crate::ib::objects::{Ah, Cq, QKEY, Qp};
 use crate::ib::path::Path;
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
 use crate::ib::sys;
-use crate::ib::ud::queue::{Datagrams, Destination};
-
-/// The room for a routing header before every datagram that is received.
-const GRH: usize = 40;
-/// The most sends that one completion stands for.
-const MAX_UNSIGNALLED: usize = 32;
+use crate::ib::ud::outbox::Outbox;
+use crate::ib::ud::queue::{Datagrams, Destination, GRH};
 
 pub struct VerbsDatagrams {
     // These two hold the pair, which must end before the memory and the handles that it uses.
     qp: Arc<Qp>,
     receiver: Receiver,
-    buffers: Buffers,
+    outbox: Outbox,
     handles: Vec<Ah>,
     destinations: HashMap<Path, Destination>,
     cq: Arc<Cq>,
@@ -35,13 +30,6 @@ pub struct VerbsDatagrams {
     post: sys::PostSend,
     shape: Shape,
     reserved: usize,
-    free: Vec<Slot>,
-    /// The buffers in use, each with its send's number.
-    lent: VecDeque<(u64, Slot)>,
-    /// The numbers of the last send, of the last that is signalled, and of the last that is over.
-    posted: u64,
-    signalled: u64,
-    completed: u64,
     last: (Destination, u32),
     is_broken: bool,
 }
@@ -60,8 +48,8 @@ fn receiver(port: &Port, cq: &Arc<Cq>, qp: &Arc<Qp>, shape: Shape) -> Result<Rec
 impl VerbsDatagrams {
     #[inline]
     fn submit(&mut self, to: (Destination, u32), parts: [&[u8]; 3], signal: bool) -> bool {
-        let (len, number) = (parts.iter().map(|part| part.len()).sum(), self.posted + 1);
-        if number - self.completed > self.shape.sends as u64 {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        if !self.outbox.has_room() {
             return false;
         }
         let (mut pieces, mut count, mut flags) = ([sys::Sge::default(); 3], 0, 0);
@@ -74,21 +62,13 @@ impl VerbsDatagrams {
                 count += 1;
             }
         } else {
-            let Some(slot) = self.free.pop() else {
+            let Some(span) = self.outbox.stage(parts) else {
                 return false;
             };
-            // SAFETY: the buffer is free, so the last send that named it is over.
-            let mut room = unsafe { self.buffers.bytes(slot) };
-            for part in parts {
-                let target = room.split_off_mut(..part.len());
-                target.expect("a datagram fits").copy_from_slice(part);
-            }
-            self.lent.push_back((number, slot));
-            (pieces[0], count) = (self.buffers.span(slot, len).into(), 1);
+            (pieces[0], count) = (span.into(), 1);
         }
-        // Half of the queue and of the buffers can be reused while the other half is sent.
-        let stride = MAX_UNSIGNALLED.min(self.buffers.count().min(self.shape.sends) / 2);
-        if signal || number - self.signalled >= stride as u64 {
+        let signal = signal || self.outbox.must_signal();
+        if signal {
             flags |= sys::SEND_SIGNALED;
         }
         let ud = sys::UdTarget {
@@ -97,7 +77,7 @@ impl VerbsDatagrams {
             remote_qkey: QKEY,
         };
         let mut request = sys::SendWr {
-            wr_id: number,
+            wr_id: self.outbox.next(),
             sg_list: pieces.as_mut_ptr(),
             num_sge: count as _,
             opcode: sys::WR_SEND,
@@ -111,18 +91,9 @@ impl VerbsDatagrams {
             self.is_broken = true;
             return false;
         }
-        (self.posted, self.last) = (number, to);
-        if flags & sys::SEND_SIGNALED != 0 {
-            self.signalled = number;
-        }
+        self.outbox.enter(signal);
+        self.last = to;
         true
-    }
-
-    #[inline]
-    fn reclaim(&mut self) {
-        while let Some((_, slot)) = self.lent.pop_front_if(|it| it.0 <= self.completed) {
-            self.free.push(slot);
-        }
     }
 
     /// One failed send stops a pair for all of its peers. This starts it again under the same
@@ -134,8 +105,7 @@ impl VerbsDatagrams {
         // Polling may have posted receives again.
         self.qp.modify(sys::QPS_RESET, sys::QpAttr::default(), 0)?;
         self.receiver = receiver(&self.port, &self.cq, &self.qp, self.shape)?;
-        (self.signalled, self.completed) = (self.posted, self.posted);
-        self.reclaim();
+        self.outbox.abandon();
         self.qp.start_datagrams()?;
         self.receiver.reserve(1)?;
         self.is_broken = false;
@@ -147,8 +117,9 @@ impl VerbsDatagrams {
 
 impl Datagrams for VerbsDatagrams {
     const OVERHEAD: f64 = 105e-9;
+    type Options = ();
 
-    fn open(port: &Arc<Port>, mut shape: Shape) -> Result<Self> {
+    fn open(port: &Arc<Port>, mut shape: Shape, (): &()) -> Result<Self> {
         let (device, limits) = (&port.device, &port.device.limits);
         let most = limits.max_qp_wr.min(limits.max_cqe / 2).max(1) as usize;
         shape.receives = shape.receives.clamp(1, most);
@@ -166,7 +137,7 @@ impl Datagrams for VerbsDatagrams {
         shape.inline = qp.cap.max_inline_data as usize;
         Ok(Self {
             receiver: receiver(port, &cq, &qp, shape)?,
-            buffers: Buffers::new(device, shape.message),
+            outbox: Outbox::new(device, shape.message, shape.sends),
             handles: Vec::new(),
             destinations: HashMap::new(),
             post: device.calls().post_send.ok_or(Status::Unsupported)?,
@@ -175,11 +146,6 @@ impl Datagrams for VerbsDatagrams {
             cq,
             shape,
             reserved: 0,
-            free: Vec::new(),
-            lent: VecDeque::with_capacity(shape.sends),
-            posted: 0,
-            signalled: 0,
-            completed: 0,
             last: (0, 0),
             is_broken: false,
         })
@@ -187,11 +153,7 @@ impl Datagrams for VerbsDatagrams {
 
     fn reserve(&mut self, count: usize) -> Result<()> {
         self.reserved = self.reserved.max(count);
-        let before = self.buffers.count();
-        let grown = self.buffers.grow_to(count.min(self.shape.sends));
-        self.free.reserve(self.buffers.count() - self.free.len());
-        self.free
-            .extend(before as Slot..self.buffers.count() as Slot);
+        let grown = self.outbox.reserve(count);
         grown.and(self.receiver.reserve(count.min(self.shape.receives)))
     }
 
@@ -224,16 +186,13 @@ impl Datagrams for VerbsDatagrams {
         }
         let count = self.receiver.poll(|completion| match completion {
             Completion::Received(_, bytes) => handle(bytes.get(GRH..).unwrap_or_default()),
-            Completion::Sent(number, Ok(())) => self.completed = number,
+            Completion::Sent(number, Ok(())) => self.outbox.complete(number),
             Completion::Sent(_, Err(fault)) => {
                 if !std::mem::replace(&mut self.is_broken, true) {
                     ucs::info!("{}: a datagram failed: {}", self.port.name, fault.cause);
                 }
             }
         });
-        if count > 0 {
-            self.reclaim();
-        }
         Ok(count)
     }
 
@@ -246,9 +205,9 @@ impl Datagrams for VerbsDatagrams {
     }
 
     fn flush(&mut self) -> bool {
-        if self.signalled < self.posted {
+        if self.outbox.ends_unsignalled() {
             self.submit(self.last, [&[]; 3], true);
         }
-        self.completed == self.posted || self.is_broken
+        self.outbox.is_empty() || self.is_broken
     }
 }

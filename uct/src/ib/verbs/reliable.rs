@@ -75,8 +75,9 @@ impl VerbsQueues {
 impl Queues for VerbsQueues {
     type Pair = Pair;
     type Maker = PairMaker;
+    type Options = ();
 
-    fn open(port: &Arc<Port>, shape: Shape) -> Result<Self> {
+    fn open(port: &Arc<Port>, shape: Shape, (): &()) -> Result<Self> {
         let device = &port.device;
         let mut shape = shape.within(&device.limits);
         let cq = Cq::new(device, shape.receives + shape.completions)?;
