@@ -8,6 +8,8 @@ mod completions;
 mod receives;
 mod segments;
 mod sends;
+#[cfg(test)]
+mod tests;
 
 pub use barrier::SUPPORTED;
 pub use completions::{Completion, CompletionRing, Place};
