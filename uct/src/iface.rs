@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, atomic::AtomicU64};
 use std::time::{Duration, Instant};
 
-use ucs::{Counters, Result, Status, slab::Key};
+use ucs::{Result, Status, slab::Key};
 
 use crate::{Attr, Cost, MemoryType, Readiness, RemoteAtomic, Sink};
 
@@ -101,10 +101,8 @@ pub trait Iface: Send {
     /// Its fixed properties.
     fn attr(&self) -> Attr;
 
-    /// The events that it counts, if any.
-    fn counters(&self) -> Option<&dyn Counters> {
-        None
-    }
+    /// Calls `visitor` with the name and value of each of its counters.
+    fn count(&self, _visitor: &mut dyn FnMut(&'static str, u64)) {}
 
     /// What a peer's interface needs in order to connect: at most 255 bytes.
     fn address(&self) -> Vec<u8>;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ucs::{Counters, Result, Status};
+use ucs::{Result, Status};
 
 use super::Domain;
 use super::desk::Desk;
@@ -133,8 +133,10 @@ impl<Q: Queues> Iface for RcIface<Q> {
         }
     }
 
-    fn counters(&self) -> Option<&dyn Counters> {
-        self.queues.counters()
+    fn count(&self, visitor: &mut dyn FnMut(&'static str, u64)) {
+        if let Some(counters) = self.queues.counters() {
+            counters.visit(visitor);
+        }
     }
 
     fn address(&self) -> Vec<u8> {
