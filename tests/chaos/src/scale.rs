@@ -23,7 +23,7 @@ pub fn ranks(count: u32) {
     let (sender, news) = mpsc::channel();
     let spawn = |id| Process::spawn(id, &[], &format!("rank {id} {count}"), sender.clone());
     let ranks: Vec<Process> = (0..count).map(spawn).collect();
-    let mut round = || {
+    let round = || {
         let mut shared = 0.0;
         for _ in 0..count {
             match news.recv_timeout(5 * PATIENCE).expect("a rank hangs") {
@@ -198,7 +198,7 @@ pub fn flood(count: u64) {
     while !matches!(news.try_recv(), Ok((_, Some(Report::Done(_))))) {
         worker.wait(Some(Duration::from_millis(1)));
     }
-    let sent = count as usize * FLOOD_LEN >> 20;
+    let sent = (count as usize * FLOOD_LEN) >> 20;
     println!(
         "{count} unreceived messages of {sent} MiB in all: the receiver grew by {held:.0} MiB"
     );
