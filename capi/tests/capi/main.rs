@@ -15,6 +15,7 @@ macro_rules! with_ucx {
 #[path = "../../src/abi/mod.rs"]
 mod abi;
 mod declarations;
+mod faults;
 mod interface;
 mod programs;
 mod support;
