@@ -140,7 +140,7 @@ impl Storm {
             self.rng.usize(..settings.len())
         };
         let devices = if self.hosts.is_some() {
-            "lo,wire"
+            "lo,wire,dead,double"
         } else {
             "lo"
         };

@@ -40,9 +40,19 @@ impl Hosts {
                 "{there} ip address add 10.0.0.{}/24 dev wire",
                 host + 1
             ));
-            run(&format!("{there} ip link set wire up"));
-            run(&format!("{there} ip link set lo up"));
-            while !run(&format!("{there} ip link show wire")).contains("state UP") {
+            // Peers must pass over an address that leads nowhere, and one that every host has.
+            run(&format!(
+                "{there} ip link add dead type veth peer name double"
+            ));
+            run(&format!(
+                "{there} ip address add 10.0.1.{}/24 dev dead",
+                host + 1
+            ));
+            run(&format!("{there} ip address add 10.0.2.1/24 dev double"));
+            for device in ["lo", "wire", "dead", "double"] {
+                run(&format!("{there} ip link set {device} up"));
+            }
+            while run(&format!("{there} ip link")).matches("state UP").count() < 3 {
                 thread::sleep(Duration::from_millis(10));
             }
         }
