@@ -169,7 +169,12 @@ fn call_held(
     let code = call(worker, handler, message, header as usize, data);
     if code != Code::IN_PROGRESS {
         // If the handler has already received or freed it, the key is stale and nothing happens.
-        worker.active.borrow_mut().end_copy(data);
+        let mut handlers = worker.active.borrow_mut();
+        // By then a later message may have a copy in the same place.
+        if handlers.realigned.get(&data).is_some_and(|it| it.0 == held) {
+            handlers.end_copy(data);
+        }
+        drop(handlers);
         worker.engine().release(held, code.verdict());
     }
 }

@@ -45,8 +45,8 @@ pub(crate) fn namespace(kind: &str) -> u64 {
     rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |stat| stat.st_ino)
 }
 
-/// The user at the other end of a Unix socket.
-pub(crate) fn peer_user(socket: impl AsFd) -> Option<u32> {
+/// Who is at the other end of a Unix socket.
+pub(crate) fn peer(socket: impl AsFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred {
         pid: 0,
         uid: 0,
@@ -57,5 +57,5 @@ pub(crate) fn peer_user(socket: impl AsFd) -> Option<u32> {
     let (level, option, value) = (libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast());
     // SAFETY: the value has the option's type, and `len` is its size.
     let result = unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, value, &mut len) };
-    (result == 0).then_some(peer.uid)
+    (result == 0).then_some(peer)
 }

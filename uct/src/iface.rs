@@ -196,6 +196,12 @@ pub trait Iface: Send {
         None
     }
 
+    /// The id of the process at the link's other end, if the system vouches for it. It is 0 for one
+    /// in another pid namespace. An interface that copies with this process's rights must say.
+    fn process(&self, _link: Link) -> Option<u32> {
+        None
+    }
+
     /// Reads the peer's memory. After an error the link stays usable, and the local memory may
     /// have changed.
     ///

@@ -140,6 +140,11 @@ impl SharedMemory {
         })
     }
 
+    /// The process that a handle leads into.
+    pub fn process(handle: &[u8]) -> Option<u32> {
+        Some(Handle::read_from_bytes(handle).ok()?.pid)
+    }
+
     /// Maps the memory behind `handle`, which then outlives its creator.
     ///
     /// Fails with [`Status::InvalidKey`] if the creator has freed it or is not visible from here,

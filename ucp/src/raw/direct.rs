@@ -165,6 +165,10 @@ impl Engine {
         key: &[u8],
     ) -> Result<Sent, Status> {
         let sent = self.lane_link(endpoint, lane).and_then(|link| {
+            let iface = self.core.endpoints[endpoint].lanes[lane].iface;
+            if let Some(process) = self.net[iface].process(link) {
+                self.check_neighbour(endpoint, process)?;
+            }
             let cursor = &self.core.requests[request].cursor;
             let blocks = cursor.blocks().unwrap_or(block.as_slice());
             let transfer = Transfer {
@@ -175,7 +179,7 @@ impl Engine {
             };
             self.core.counters.one_sided_bytes +=
                 block.map_or(cursor.len(), |block| block.len) as u64;
-            let iface = &mut self.net[self.core.endpoints[endpoint].lanes[lane].iface];
+            let iface = &mut self.net[iface];
             // SAFETY: the local blocks lie in the request's buffer, which is ours until the
             // request ends, and a copying request does not end. The remote ones lie in what the
             // peer offered, in a `HELP` or in a region that its ledger shows as mapped.

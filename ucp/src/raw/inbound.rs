@@ -180,10 +180,9 @@ impl Core {
             return;
         };
         match wire::decode(ack.status) {
-            result
-                if request.step == Step::Awaiting
-                    && !matches!(request.op, Op::Receive(_) | Op::Wait(_)) =>
-            {
+            // The peer was never told of any other kind.
+            _ if !matches!(request.op, Op::Send(_) | Op::Access(_) | Op::Probe { .. }) => {}
+            result if request.step == Step::Awaiting => {
                 request.outcome.word = ack.value;
                 self.finish(key, result);
             }

@@ -106,6 +106,9 @@ impl Engine {
     /// Reads a key that the endpoint's peer packed.
     pub fn unpack_key(&mut self, endpoint: EndpointId, packed: &[u8]) -> Result<RemoteKey> {
         let (fields, entries) = packed::unpack::<KeyFields>(Kind::Key, packed)?;
+        let handle = |name| Some(entries.iter().find(|entry| entry.0 == name)?.1);
+        let is_peers = (handle(MEMORY_ENTRY).and_then(SharedMemory::process))
+            .is_some_and(|process| self.check_neighbour(endpoint.0, process).is_ok());
         let endpoint = self
             .core
             .endpoints
@@ -124,7 +127,7 @@ impl Engine {
             .ok()
             .and_then(MemoryType::from_wire)
             .ok_or(Status::Unsupported)?;
-        let open = |name| SharedMemory::open(entries.iter().find(|entry| entry.0 == name)?.1).ok();
+        let open = |name| SharedMemory::open(handle(name)?).ok();
         let shares = endpoint
             .plan
             .inputs
@@ -139,7 +142,7 @@ impl Engine {
             .clone()
             .filter(|ledger| fields.is_recorded(ledger));
         let mapped =
-            (shares && ledger.is_some() && fields.address % 8 == 0).then(|| open(MEMORY_ENTRY));
+            (is_peers && ledger.is_some() && fields.address % 8 == 0).then(|| open(MEMORY_ENTRY));
         let mapped = mapped
             .flatten()
             .filter(|mapped| mapped.len() as u64 >= fields.len);

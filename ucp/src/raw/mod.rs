@@ -25,6 +25,7 @@ mod key;
 mod listener;
 mod matcher;
 mod merge;
+mod neighbour;
 mod origin;
 mod outbound;
 mod packed;

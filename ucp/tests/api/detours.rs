@@ -12,6 +12,7 @@ between_workers!(a_restarted_peer_refuses_its_old_address_and_keys);
 once!(
     the_network_stands_in_for_shared_memory_with_one_warning,
     denied_cross_memory_attach_gives_way_to_copies_with_one_warning,
+    a_peer_cannot_pass_our_memory_off_as_its_own,
     a_failure_names_the_peer_and_each_route,
     another_version_names_the_peer_and_both_versions,
 );
@@ -118,6 +119,38 @@ fn denied_cross_memory_attach_gives_way_to_copies_with_one_warning() {
         assert_eq!(status(receive), Err(Status::Unreachable));
         assert!(refusing.explain().contains("UCX_FALLBACK=error"));
     });
+}
+
+fn a_peer_cannot_pass_our_memory_off_as_its_own() {
+    const LEN: usize = 4 << 20;
+    let worker = Worker::new(&Route::Cma.context(&[("FALLBACK", "quiet")])).unwrap();
+    if let Some(parent) = parent(&worker.address()) {
+        worker.recv(1, ()).blocking().unwrap();
+        let endpoint = worker.connect(&parent).unwrap();
+        endpoint.send(2, pattern(2, LEN)).blocking().unwrap();
+        endpoint.ended().blocking();
+        return;
+    }
+    let (ours, child) = (worker.address(), Child::spawn(&worker.address()));
+    let entry = |address: &Address| {
+        let bytes = address.as_bytes();
+        let start = bytes.windows(4).position(|it| it == b"\x03cma").unwrap() + 5;
+        start..start + usize::from(bytes[start - 1])
+    };
+    let mut forged = child.address.as_bytes().to_vec();
+    forged[entry(&child.address)].copy_from_slice(&ours.as_bytes()[entry(&ours)]);
+    let endpoint = worker.connect(&Address::from_bytes(&forged).unwrap());
+    let endpoint = endpoint.unwrap();
+    endpoint.send(1, ()).blocking().unwrap();
+    let got = worker.recv(2, vec![0; LEN]).start().wait().unwrap();
+    assert_same(got.bytes(), &pattern(2, LEN));
+    assert_eq!(endpoint.transports(), ["shm"]);
+
+    // The same with a key, which names one of our own regions.
+    let target = Target::new(worker.context(), true, 64, Access::ReadWrite);
+    let mut forged = target.region.key();
+    forged[8..16].copy_from_slice(&child.address.as_bytes()[16..24]);
+    assert_eq!(endpoint.unpack_key(&forged).unwrap().as_ptr(), None);
 }
 
 fn a_failure_names_the_peer_and_each_route() {

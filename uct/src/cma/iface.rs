@@ -126,6 +126,10 @@ impl Iface for Cma {
         self.peers.remove(link);
     }
 
+    fn process(&self, link: Link) -> Option<u32> {
+        self.peers.get(link).map(Process::id)
+    }
+
     fn shut_out(&mut self, link: Link) -> bool {
         self.gate.shut() && self.peers.get(link).is_some_and(Process::is_at_rest)
     }

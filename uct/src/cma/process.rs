@@ -46,6 +46,10 @@ impl Process {
         Ok(process)
     }
 
+    pub fn id(&self) -> u32 {
+        self.pid as u32
+    }
+
     fn identify(&mut self) -> Result<(), Status> {
         let now = Instant::now();
         if now < self.trusted_until {

@@ -58,6 +58,7 @@ impl BoardWords for HeapBoard {
 pub(super) struct Loopback {
     id: IfaceId,
     secret: [u8; 16],
+    process: u32,
     ends: Slab<End>,
     /// Each event with the end that it is for.
     events: VecDeque<(Link, Event)>,
@@ -70,6 +71,7 @@ impl Loopback {
         Self {
             id: env.registrar.iface(),
             secret: env.secret,
+            process: std::process::id(),
             ends: Slab::new(),
             events: VecDeque::new(),
             bytes: Vec::new(),
@@ -145,6 +147,10 @@ impl Iface for Loopback {
 
     fn address(&self) -> Vec<u8> {
         self.secret.to_vec()
+    }
+
+    fn process(&self, _link: Link) -> Option<u32> {
+        Some(self.process)
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {

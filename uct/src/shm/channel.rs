@@ -14,7 +14,7 @@ use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttle;
 use super::socket::Packet;
-use crate::{Flow, Link, Message, Private, Sent, Sink};
+use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
@@ -58,6 +58,8 @@ pub(super) struct Channel {
     pub token: u64,
     /// Missing until the hello is sent, and once the link has ended.
     pub socket: Option<Private>,
+    /// Who has the other end of that socket.
+    pub process: Option<u32>,
     /// The peer's doorbell, and this link's mark on it. Until it comes, the socket serves.
     pub doorbell: Option<(Doorbell, u32)>,
     /// The link whose records come before the first on this one.
@@ -93,6 +95,7 @@ impl Channel {
             segment,
             token,
             socket: None,
+            process: None,
             doorbell: None,
             after: None,
             ended: None,
@@ -105,6 +108,11 @@ impl Channel {
             awaits_answer: false,
             settled_at: Instant::now(),
         }
+    }
+
+    pub fn plug(&mut self, socket: Private) {
+        self.process = host::peer(&socket).map(|peer| peer.pid as u32);
+        self.socket = Some(socket);
     }
 
     fn ours(&self) -> &Signals {

@@ -103,8 +103,8 @@ impl Shm {
         for (link, call) in std::mem::take(&mut self.calls) {
             match self.place(link, &call) {
                 Ok(None) => self.calls.push((link, call)),
-                Ok(socket) => {
-                    self.links.channels[link].socket = socket;
+                Ok(Some(socket)) => {
+                    self.links.channels[link].plug(socket);
                     self.call_placed = true;
                 }
                 Err(error) => self.links.end(link, error.status()),
@@ -123,7 +123,7 @@ impl Shm {
         let _ = Packet::new(Packet::WELCOME, slot).send(&caller.socket, &files);
 
         let mut channel = Channel::new(caller.segment, 0);
-        channel.socket = Some(caller.socket);
+        channel.plug(caller.socket);
         channel.doorbell = Some((caller.doorbell, caller.slot));
         let link = self.links.insert(channel);
         self.links.channels[link].token = sink.accepted(self.registrar.iface(), link, None);
@@ -201,9 +201,9 @@ impl Iface for Shm {
             segment: file,
         };
         let mut channel = Channel::new(segment, token);
-        channel.socket = self.place(link, &call)?;
-        if channel.socket.is_none() {
-            self.calls.push((link, call));
+        match self.place(link, &call)? {
+            Some(socket) => channel.plug(socket),
+            None => self.calls.push((link, call)),
         }
         Ok(self.links.insert(channel))
     }
@@ -315,6 +315,10 @@ impl Iface for Shm {
         channel
             .map(|channel| channel.after = Some(earlier))
             .is_some()
+    }
+
+    fn process(&self, link: Link) -> Option<u32> {
+        self.links.channels.get(link)?.process
     }
 
     fn board(&self, link: Link) -> Option<Board> {

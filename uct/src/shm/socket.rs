@@ -144,7 +144,7 @@ impl Call {
             let socket = open()?;
             net::connect(&socket, &self.to)?;
             if let Some(user) = self.user
-                && host::peer_user(&socket) != Some(user)
+                && host::peer(&socket).is_none_or(|peer| peer.uid != user)
             {
                 return Err(Errno::CONNREFUSED);
             }
