@@ -69,6 +69,8 @@ pub fn rank(id: u32, count: u32) {
 }
 
 pub fn endpoints(count: usize) {
+    /// Clients at a time. The kernel ignores those that overflow its queue, and they time out.
+    const DIALING: usize = 1000;
     let (server, client) = (system::worker(), system::worker());
     let (listener, start) = (server.listen("127.0.0.1:0").unwrap(), Instant::now());
     let (before, mut accepted) = (memory("Pss"), Vec::new());
@@ -78,8 +80,12 @@ pub fn endpoints(count: usize) {
         endpoint.stream_send(payload).start().detach();
         (endpoint.stream_recv_exact(buffer).start(), endpoint)
     };
-    let clients: Vec<_> = (0..count).map(dial).collect();
-    while !clients.iter().all(|(echo, _)| echo.is_done()) {
+    let (mut clients, mut served) = (Vec::new(), 0);
+    while served < count {
+        clients.extend((clients.len()..count.min(served + DIALING)).map(dial));
+        served += (clients[served..].iter())
+            .take_while(|(echo, _)| echo.is_done())
+            .count();
         assert!(start.elapsed() < 5 * PATIENCE, "some endpoints hang");
         let _ = (server.progress(), client.progress());
         while let Some(incoming) = listener.incoming().now() {
