@@ -3,6 +3,8 @@
 // Declares the contracts of `MemoryDomain::copy`, `expose` and `pin`.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::{fmt, sync::Arc};
 
 use ucs::config::{Settings, TableInfo};
@@ -63,6 +65,26 @@ pub trait Allocation: Send + Sync {
     fn address(&self) -> usize;
 }
 
+/// The whole allocations behind a range of device memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// Changes when any of them is freed. Without it, nothing about them may be cached.
+    pub id: Option<u64>,
+    /// Their addresses.
+    pub bounds: Range<usize>,
+    /// The device's PCI address, such as `0000:3b:00.0`.
+    pub bus_id: Option<&'static str>,
+}
+
+/// Device memory as a file that other devices can map.
+#[derive(Debug)]
+pub struct DmaBuf {
+    /// It keeps the memory alive.
+    pub file: OwnedFd,
+    /// Where in it the range starts.
+    pub offset: u64,
+}
+
 /// An opened transport: its devices, and the memory that it understands.
 pub trait MemoryDomain: Send + Sync {
     /// The devices that it uses, such as `memory` or `eth0`.
@@ -114,6 +136,17 @@ pub trait MemoryDomain: Send + Sync {
     /// The type of the memory at `address`, if it is one of this domain's.
     fn classify(&self, _address: usize) -> Option<MemoryType> {
         None
+    }
+
+    /// The device memory that holds a range, if a network card or the CPU could map it.
+    fn locate(&self, _range: Range<usize>) -> Option<Placement> {
+        None
+    }
+
+    /// Exports the pages of a range of device memory. After [`Status::Unsupported`], a card may try
+    /// to reach it as peer memory; any other error means that the settings forbid that.
+    fn export_dmabuf(&self, _range: Range<usize>) -> Result<DmaBuf> {
+        Err(Status::Unsupported.into())
     }
 
     /// Allocates device memory, or for [`MemoryType::Host`] zeroed memory that the device copies

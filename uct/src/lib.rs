@@ -27,7 +27,7 @@ mod tcp;
 mod worker;
 
 pub use attr::{Attr, Caps, Cost, Scope};
-pub use domain::{Allocation, Component, Evidence, IfaceEnv, MemoryDomain};
+pub use domain::{Allocation, Component, DmaBuf, Evidence, IfaceEnv, MemoryDomain, Placement};
 pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
 pub use memory::{MemoryType, MemoryTypes};
 pub use private::Private;

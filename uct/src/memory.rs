@@ -14,11 +14,24 @@ pub enum MemoryType {
     Cuda = 1,
     /// Memory that CUDA migrates between the host and a GPU.
     CudaManaged = 2,
+    /// An AMD GPU's memory.
+    Rocm = 3,
+    /// A Moore Threads GPU's memory.
+    Musa = 4,
+    /// A Biren GPU's memory.
+    Supa = 5,
 }
 
 impl MemoryType {
     /// Every type, in the order of their wire numbers.
-    pub const ALL: &'static [Self] = &[Self::Host, Self::Cuda, Self::CudaManaged];
+    pub const ALL: &'static [Self] = &[
+        Self::Host,
+        Self::Cuda,
+        Self::CudaManaged,
+        Self::Rocm,
+        Self::Musa,
+        Self::Supa,
+    ];
 
     /// The name that settings and tools use.
     pub fn name(self) -> &'static str {
@@ -26,6 +39,9 @@ impl MemoryType {
             Self::Host => "host",
             Self::Cuda => "cuda",
             Self::CudaManaged => "cuda-managed",
+            Self::Rocm => "rocm",
+            Self::Musa => "musa",
+            Self::Supa => "supa",
         }
     }
 

@@ -18,6 +18,12 @@ pub static COMPONENTS: &[&Component] = &[
     &crate::ib::cm::COMPONENT,
     &crate::gpu::cuda::COPY,
     &crate::gpu::cuda::IPC,
+    &crate::gpu::rocm::COPY,
+    &crate::gpu::rocm::IPC,
+    &crate::gpu::musa::COPY,
+    &crate::gpu::musa::IPC,
+    &crate::gpu::supa::COPY,
+    &crate::gpu::supa::IPC,
 ];
 
 /// Whether workers use a transport only if `UCX_TLS` names it, and otherwise just for listeners.

@@ -5,7 +5,8 @@
  * - Calls that need a current context check it.
  * - A stray address in a copy or a kernel breaks every later call.
  *
- * Device memory is a memfd, which another process opens through /proc.
+ * Device memory is a memfd, which another process opens through /proc. STANDIN_FAULTS lists what
+ * it lacks: compiler, dmabuf.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -22,13 +23,15 @@ enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
     INVALID_DEVICE = 101, INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, INVALID_PTX = 218,
     INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
-    ALREADY_REGISTERED = 712,
+    ALREADY_REGISTERED = 712, NOT_SUPPORTED = 801,
 };
-enum { DEVICES = 2, POLLS_UNTIL_DONE = 3, MAX_DEPTH = 16 };
+enum { DEVICES = 2, POLLS_UNTIL_DONE = 3, MAX_DEPTH = 16, PAGE = 64 << 10, SHARE = 16 << 10 };
 static const size_t CAPACITY = (size_t)16 << 30;
 
 typedef struct { int device, active; unsigned flags; } Context;
 typedef enum { PLAIN, POOL, VIRTUAL, IMPORTED, MANAGED, PINNED, REGISTERED } Kind;
+/* A pool, or a chunk of virtual memory. */
+typedef struct { int fd, shareable, imported, granted, users; } Backing;
 typedef struct { int pid, fd; uint64_t inode, address; char unused[40]; } IpcHandle;
 typedef struct { uintptr_t target, source; size_t len; } Piece;
 
@@ -42,16 +45,29 @@ typedef struct Region {
     uint64_t id;
     int fd, opens;
     IpcHandle origin;
+    Backing backing, *pool;
+    /* For virtual memory: the reserved range, and whether the device may use the chunk. */
+    uintptr_t range;
+    size_t range_len;
+    int forbidden;
 } Region;
 
-/* A copy, or a kernel over `count` pieces, which it reads only when it runs. */
-typedef struct Work { struct Work *next; Piece copy; const Piece *pieces; unsigned count; } Work;
+/* A copy, or a kernel of `count` blocks. That reads its pieces only when it runs; without any, it
+ * shares the copy out and sets flags. */
+typedef struct Work {
+    struct Work *next;
+    Piece copy;
+    const Piece *pieces;
+    unsigned count;
+    uint32_t *flags, serial;
+} Work;
 
 typedef struct Stream {
     struct Stream *next;
     Context *context;
     Work *first, *last;
     uint64_t started, ended;
+    int polls;
 } Stream;
 
 typedef struct { Context *context; Stream *stream; uint64_t mark; int polls; } Event;
@@ -78,6 +94,12 @@ static void unlock(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
     pthread_mutex_lock(held)
 #define INITIALIZED LOCKED; REQUIRE(counts.initialized, NOT_INITIALIZED)
 #define IN_CONTEXT INITIALIZED; REQUIRE(current, INVALID_CONTEXT); REQUIRE(!broken, broken)
+
+static int lacks(const char *what)
+{
+    const char *faults = getenv("STANDIN_FAULTS");
+    return faults && strstr(faults, what);
+}
 
 void standin_counts(void *out) { LOCKED; memcpy(out, &counts, sizeof counts); }
 
@@ -115,6 +137,30 @@ int cuDeviceGetUuid_v2(char *uuid, int device)
 {
     INITIALIZED;
     memset(uuid, 'a' + device, 16);
+    return OK;
+}
+
+int cuDeviceGetAttribute(int *value, int name, int device)
+{
+    INITIALIZED;
+    REQUIRE(name == 124 && device < DEVICES, INVALID_VALUE);
+    *value = !lacks("dmabuf");
+    return OK;
+}
+
+int cuDeviceGetPCIBusId(char *text, int len, int device)
+{
+    INITIALIZED;
+    snprintf(text, (size_t)len, "0000:%02X:00.0", 0x3b + device);
+    return OK;
+}
+
+int cuDeviceGetByPCIBusId(int *device, const char *text)
+{
+    INITIALIZED;
+    unsigned bus;
+    REQUIRE(sscanf(text, "0000:%x:00.0", &bus) == 1 && bus - 0x3b < DEVICES, INVALID_DEVICE);
+    *device = (int)bus - 0x3b;
     return OK;
 }
 
@@ -176,22 +222,48 @@ static Region *find(uintptr_t address)
     return region;
 }
 
-/* Where the CPU finds these bytes. A kernel, running in `context`, sees less than a copy does. */
-static char *resolve(uintptr_t address, size_t len, const Context *context)
+/* Where the CPU finds the first of these bytes. Cuts `len` to what follows there, which for
+ * virtual memory may be less than all. A kernel, running in `context`, sees less than a copy. */
+static char *resolve(uintptr_t address, size_t *len, const Context *context)
 {
     Region *region = find(address);
     if (!region) return context ? NULL : (char *)address;
-    size_t offset = address - region->address;
+    size_t offset = address - region->address, left = region->len - offset;
     int hidden = context && region->kind < PINNED && region->context != context;
-    return hidden || len > region->len - offset ? NULL : region->bytes + offset;
+    if (*len > left && region->kind == VIRTUAL && find(address + left)) *len = left;
+    return hidden || region->forbidden || *len > left ? NULL : region->bytes + offset;
+}
+
+static int reaches(uintptr_t address, size_t len, const Context *context)
+{
+    return resolve(address, &len, context) != NULL;
 }
 
 static void move(Piece piece, const Context *context)
 {
-    char *target = resolve(piece.target, piece.len, context);
-    char *source = resolve(piece.source, piece.len, context);
-    if (target && source) memmove(target, source, piece.len);
-    else broken = ILLEGAL_ADDRESS;
+    for (size_t done = 0, len; done < piece.len && !broken; done += len) {
+        len = piece.len - done;
+        char *target = resolve(piece.target + done, &len, context);
+        char *source = resolve(piece.source + done, &len, context);
+        if (target && source) memmove(target, source, len);
+        else broken = ILLEGAL_ADDRESS;
+    }
+}
+
+static void run_kernel(const Work *work, const Context *context)
+{
+    uintptr_t words = work->pieces ? (uintptr_t)work->pieces : (uintptr_t)work->flags;
+    if (!reaches(words, work->count * (work->pieces ? sizeof(Piece) : 4), context))
+        broken = ILLEGAL_ADDRESS;
+    /* Thread blocks have no order, so take the least expected one. */
+    for (size_t block = work->count; block-- && !broken;) {
+        Piece all = work->copy;
+        size_t at = block * SHARE, len = all.len - at < SHARE ? all.len - at : SHARE;
+        move(work->pieces ? work->pieces[block] : (Piece){all.target + at, all.source + at, len},
+             context);
+        if (work->flags && !broken)
+            __atomic_store_n(&work->flags[block], work->serial, __ATOMIC_RELEASE);
+    }
 }
 
 static void run_until(Stream *stream, uint64_t mark)
@@ -199,11 +271,8 @@ static void run_until(Stream *stream, uint64_t mark)
     for (; stream->ended < mark; stream->ended++) {
         Work *work = stream->first;
         stream->first = work->next;
-        if (!work->pieces) move(work->copy, NULL);
-        else if (!resolve((uintptr_t)work->pieces, work->count * sizeof(Piece), stream->context))
-            broken = ILLEGAL_ADDRESS;
-        /* Thread blocks have no order, so take the least expected one. */
-        while (work->count && !broken) move(work->pieces[--work->count], stream->context);
+        if (work->count) run_kernel(work, stream->context);
+        else move(work->copy, NULL);
         free(work);
     }
 }
@@ -242,6 +311,14 @@ int cuStreamSynchronize(Stream *stream)
     return broken;
 }
 
+int cuStreamQuery(Stream *stream)
+{
+    IN_CONTEXT;
+    REQUIRE(++stream->polls % POLLS_UNTIL_DONE == 0, NOT_READY);
+    run_until(stream, stream->started);
+    return broken;
+}
+
 int cuCtxSynchronize(void) { IN_CONTEXT; run_all(); return broken; }
 
 int cuEventCreate(Event **event, unsigned flags)
@@ -273,7 +350,7 @@ int cuEventQuery(Event *event)
 int cuMemcpyAsync(uintptr_t target, uintptr_t source, size_t len, Stream *stream)
 {
     IN_CONTEXT;
-    REQUIRE(resolve(target, len, NULL) && resolve(source, len, NULL), INVALID_VALUE);
+    REQUIRE(reaches(target, len, NULL) && reaches(source, len, NULL), INVALID_VALUE);
     counts.copies++;
     return start(stream, (Work){.copy = {target, source, len}});
 }
@@ -290,7 +367,7 @@ int cuMemcpy(uintptr_t target, uintptr_t source, size_t len)
 int cuModuleLoadData(Context **module, const char *text)
 {
     IN_CONTEXT;
-    REQUIRE(strstr(text, ".entry gather(") && !getenv("STANDIN_NO_COMPILER"), INVALID_PTX);
+    REQUIRE(strstr(text, ".entry gather(") && !lacks("compiler"), INVALID_PTX);
     *module = current;
     return OK;
 }
@@ -312,26 +389,48 @@ int cuLaunchKernel(Context *function, unsigned blocks, unsigned blocks_y, unsign
     REQUIRE(blocks && threads == 256 && !shared && !extra, INVALID_VALUE);
     REQUIRE(blocks_y * blocks_z * threads_y * threads_z == 1, INVALID_VALUE);
     counts.launches++;
-    return start(stream, (Work){.pieces = *(Piece **)arguments[0], .count = blocks});
+    uintptr_t words[6];
+    for (int i = 0; i < 6; i++) words[i] = *(uintptr_t *)arguments[i];
+    REQUIRE(words[0] || blocks == (words[3] + SHARE - 1) / SHARE, INVALID_VALUE);
+    return start(stream, (Work){.pieces = (Piece *)words[0], .copy = {words[1], words[2], words[3]},
+                                .count = blocks, .flags = (uint32_t *)words[4],
+                                .serial = (uint32_t)words[5]});
 }
 
 /* Memory */
 
-static void *reserve(size_t len)
+static size_t whole_pages(size_t len) { return (len + PAGE - 1) / PAGE * PAGE; }
+
+/* Whole pages of the device that fault. */
+static uintptr_t reserve(size_t len)
 {
-    return mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    len = whole_pages(len);
+    char *room = mmap(NULL, len + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED) return 0;
+    size_t lead = whole_pages((uintptr_t)room) - (uintptr_t)room;
+    if (lead) munmap(room, lead);
+    munmap(room + lead + len, PAGE - lead);
+    return (uintptr_t)room + lead;
+}
+
+static int new_file(size_t len)
+{
+    int fd = len <= CAPACITY ? memfd_create("stand-in GPU", MFD_CLOEXEC) : -1;
+    return fd >= 0 && ftruncate(fd, (off_t)len) == 0 ? fd : -1;
 }
 
 /* Takes over `fd`. Only virtual memory has its address already. */
 static int add_region(uintptr_t *address, size_t len, Kind kind, int fd)
 {
+    REQUIRE(fd >= 0, OUT_OF_MEMORY);
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (bytes == MAP_FAILED || kind != PLAIN) close(fd);
+    if (bytes == MAP_FAILED) close(fd);
     REQUIRE(bytes != MAP_FAILED, OUT_OF_MEMORY);
     if (kind == MANAGED || kind == PINNED) *address = (uintptr_t)bytes;
-    else if (kind != VIRTUAL) *address = (uintptr_t)reserve(len);
+    else if (kind != VIRTUAL) *address = reserve(len);
     Region *region = malloc(sizeof *region);
-    *region = (Region){regions, kind, current, *address, len, bytes, ++last_id, fd, 1, {0}};
+    *region = (Region){.next = regions, .kind = kind, .context = current, .address = *address,
+                       .len = len, .bytes = bytes, .id = ++last_id, .fd = fd, .opens = 1};
     regions = region;
     return OK;
 }
@@ -340,10 +439,7 @@ static int allocate(uintptr_t *address, size_t len, Kind kind)
 {
     IN_CONTEXT;
     REQUIRE(len, INVALID_VALUE);
-    REQUIRE(len <= CAPACITY, OUT_OF_MEMORY);
-    int fd = memfd_create("stand-in GPU", MFD_CLOEXEC);
-    REQUIRE(fd >= 0 && ftruncate(fd, (off_t)len) == 0, OUT_OF_MEMORY);
-    int code = add_region(address, len, kind, fd);
+    int code = add_region(address, len, kind, new_file(len));
     /* The real driver does not clear memory either. */
     if (code == OK) memset(regions->bytes, 0xd7, len < 4096 ? len : 4096);
     return code;
@@ -354,8 +450,11 @@ static void remove_region(Region *region)
     Region **link = &regions;
     while (*link != region) link = &(*link)->next;
     *link = region->next;
-    if (region->kind == PLAIN) close(region->fd);
-    if (region->address != (uintptr_t)region->bytes) munmap((void *)region->address, region->len);
+    if (region->fd >= 0) close(region->fd);
+    if (region->address != (uintptr_t)region->bytes && region->kind != VIRTUAL)
+        munmap((void *)region->address, whole_pages(region->len));
+    if (region->pool) region->pool->users--;
+    counts.mapped -= region->backing.imported;
     if (region->kind != REGISTERED) munmap(region->bytes, region->len);
     free(region);
 }
@@ -366,6 +465,7 @@ static int release(uintptr_t address, int pinned)
     Region *region = find(address);
     REQUIRE(region && region->address == address, INVALID_VALUE);
     REQUIRE((region->kind == PINNED) == pinned && region->kind != IMPORTED, INVALID_VALUE);
+    REQUIRE(region->kind != VIRTUAL, INVALID_VALUE);
     run_all();
     remove_region(region);
     return OK;
@@ -391,7 +491,8 @@ int cuMemHostRegister_v2(uintptr_t at, size_t len, unsigned flags)
     REQUIRE(len && flags < 4, INVALID_VALUE);
     REQUIRE(!find(at) && !find(at + len - 1), ALREADY_REGISTERED);
     Region *region = malloc(sizeof *region);
-    *region = (Region){regions, REGISTERED, current, at, len, (char *)at, ++last_id, -1, 1, {0}};
+    *region = (Region){.next = regions, .kind = REGISTERED, .context = current, .address = at,
+                       .len = len, .bytes = (char *)at, .id = ++last_id, .fd = -1};
     regions = region;
     counts.registered++;
     return OK;
@@ -407,13 +508,6 @@ int cuMemHostUnregister(uintptr_t at)
     return OK;
 }
 
-/* Only tests call these, and their further arguments do not matter here. */
-int cuMemAllocAsync(uintptr_t *at, size_t len) { return allocate(at, len, POOL); }
-int cuMemAddressReserve(void **at, size_t len) { *at = reserve(len); return OK; }
-int cuMemCreate(uint64_t *handle) { *handle = 1; return OK; }
-int cuMemMap(uintptr_t at, size_t len) { return allocate(&at, len, VIRTUAL); }
-int cuMemSetAccess(void) { return OK; }
-
 int cuPointerGetAttributes(unsigned count, const int *names, void **values, uintptr_t address)
 {
     INITIALIZED;
@@ -427,8 +521,10 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **values, uint
         case 7: *(uint64_t *)values[i] = region->id; break;
         case 8: *(int *)values[i] = region->kind == MANAGED; break;
         case 9: *(int *)values[i] = found ? region->context->device : -2; break;
-        case 11: *(uintptr_t *)values[i] = region->address; break;
-        case 12: *(size_t *)values[i] = region->len; break;
+        case 11: *(uintptr_t *)values[i] = region->range ?: region->address; break;
+        case 12: *(size_t *)values[i] = region->range_len ?: region->len; break;
+        case 14: *(uint64_t *)values[i] = (uint64_t)region->backing.shareable; break;
+        case 17: *(Backing **)values[i] = region->pool; break;
         default: return INVALID_VALUE;
         }
     }
@@ -445,56 +541,4 @@ int cuMemGetAddressRange_v2(uintptr_t *base, size_t *len, uintptr_t address)
     return OK;
 }
 
-/* Sharing between processes */
-
-int cuIpcGetMemHandle(IpcHandle *handle, uintptr_t address)
-{
-    IN_CONTEXT;
-    Region *region = find(address);
-    struct stat file;
-    REQUIRE(region && region->kind == PLAIN && !fstat(region->fd, &file), INVALID_VALUE);
-    *handle = (IpcHandle){getpid(), region->fd, file.st_ino, region->address, {0}};
-    counts.exports++;
-    return OK;
-}
-
-int cuIpcOpenMemHandle_v2(uintptr_t *address, IpcHandle handle, unsigned flags)
-{
-    IN_CONTEXT;
-    REQUIRE(flags == 1, INVALID_VALUE);
-    REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
-    for (Region *old = regions; old; old = old->next) {
-        if (old->kind != IMPORTED || old->context != current || old->origin.pid != handle.pid
-            || old->origin.address != handle.address)
-            continue;
-        REQUIRE(old->origin.inode == handle.inode, ALREADY_MAPPED);
-        old->opens++;
-        *address = old->address;
-        return OK;
-    }
-    char path[64];
-    struct stat file;
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.fd);
-    REQUIRE(!stat(path, &file) && file.st_ino == handle.inode, INVALID_HANDLE);
-    int fd = open(path, O_RDWR | O_CLOEXEC);
-    REQUIRE(fd >= 0, INVALID_HANDLE);
-    int code = add_region(address, (size_t)file.st_size, IMPORTED, fd);
-    REQUIRE(code == OK, code);
-    regions->origin = handle;
-    counts.opens++;
-    counts.mapped++;
-    return OK;
-}
-
-/* It does not wait for copies that use the mapping, so those then fault. */
-int cuIpcCloseMemHandle(uintptr_t address)
-{
-    IN_CONTEXT;
-    Region *region = find(address);
-    REQUIRE(region && region->kind == IMPORTED && region->address == address, INVALID_VALUE);
-    if (--region->opens == 0) {
-        remove_region(region);
-        counts.mapped--;
-    }
-    return OK;
-}
+#include "cuda_sharing.c"

@@ -102,13 +102,17 @@ pub enum Origin {
     Managed,
     /// `cuMemAllocAsync`.
     Pool,
-    /// `cuMemCreate` and `cuMemMap`.
+    /// `cuMemCreate` and `cuMemMap`, in chunks of [`Memory::CHUNK`] bytes.
     Virtual,
+    /// A pool that allows descriptors.
+    SharedPool,
+    /// Chunks that allow descriptors, as PyTorch's expandable segments do.
+    SharedVirtual,
 }
 
 impl Origin {
     /// Every way.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Host,
         Self::Pinned,
         Self::Device,
@@ -116,6 +120,16 @@ impl Origin {
         Self::Managed,
         Self::Pool,
         Self::Virtual,
+        Self::SharedPool,
+        Self::SharedVirtual,
+    ];
+
+    /// Those that another process can map.
+    pub const SHAREABLE: [Self; 4] = [
+        Self::Device,
+        Self::OwnContext,
+        Self::SharedPool,
+        Self::SharedVirtual,
     ];
 }
 
@@ -129,6 +143,9 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// The unit of virtual memory.
+    pub const CHUNK: usize = 2 << 20;
+
     /// Memory on the first GPU.
     pub fn new(origin: Origin, len: usize) -> Self {
         Self::on(0, origin, len)
@@ -163,7 +180,25 @@ impl Memory {
                 call!(cuMemAllocAsync(out(&mut address), size, 0));
                 call!(cuCtxSynchronize());
             }
-            Origin::Virtual => address = map_virtual(device, size),
+            Origin::SharedPool => {
+                call!(cuMemAllocFromPoolAsync(
+                    out(&mut address),
+                    size,
+                    *SHARED_POOL,
+                    0
+                ));
+                call!(cuCtxSynchronize());
+            }
+            Origin::Virtual | Origin::SharedVirtual => {
+                call!(cuMemAddressReserve(
+                    out(&mut address),
+                    reserved(len),
+                    0,
+                    0,
+                    0
+                ));
+                chunks(address, len).for_each(|chunk| map_chunk(device, origin, chunk));
+            }
         }
         leave_context();
         Self {
@@ -175,9 +210,23 @@ impl Memory {
         }
     }
 
+    /// Puts a new chunk in the place of one of virtual memory on the first GPU.
+    pub fn replace_chunk(&self, index: usize) {
+        let chunk = self.address + index * Self::CHUNK;
+        use_device(0);
+        call!(cuMemUnmap(chunk, Self::CHUNK));
+        map_chunk(0, self.origin, chunk);
+        leave_context();
+    }
+
     /// Where it starts.
     pub fn address(&self) -> usize {
         self.address
+    }
+
+    /// Its length.
+    pub fn size(&self) -> usize {
+        self.len
     }
 
     /// Copies `bytes` into it.
@@ -217,8 +266,13 @@ impl Drop for Memory {
         }
         call!(cuCtxPushCurrent_v2(self.context));
         match self.origin {
-            // Virtual memory stays until the test program ends.
-            Origin::Host | Origin::Virtual => {}
+            Origin::Host => {}
+            Origin::Virtual | Origin::SharedVirtual => {
+                for chunk in chunks(self.address, self.len) {
+                    call!(cuMemUnmap(chunk, Self::CHUNK));
+                }
+                call!(cuMemAddressFree(self.address, reserved(self.len)));
+            }
             Origin::Pinned => call!(cuMemFreeHost(self.address)),
             _ => call!(cuMemFree_v2(self.address)),
         }
@@ -233,16 +287,39 @@ static OWN_CONTEXT: LazyLock<usize> = LazyLock::new(|| {
     context
 });
 
-fn map_virtual(device: usize, len: usize) -> usize {
-    const PINNED: u32 = 1;
-    const ON_DEVICE: u32 = 1;
-    const READ_WRITE: u32 = 3;
-    let (len, mut address, mut handle) = (len.next_multiple_of(2 << 20), 0, 0);
-    let mut properties = [PINNED, 0, ON_DEVICE, device as u32, 0, 0, 0, 0];
+const PINNED: u32 = 1;
+const DESCRIPTOR: u32 = 1;
+const ON_DEVICE: u32 = 1;
+const READ_WRITE: u32 = 3;
+
+/// The first GPU must be current.
+static SHARED_POOL: LazyLock<usize> = LazyLock::new(|| {
+    let (mut properties, mut pool) = ([0; 22], 0);
+    properties[..3].copy_from_slice(&[PINNED, DESCRIPTOR, ON_DEVICE]);
+    call!(cuMemPoolCreate(out(&mut pool), out(&mut properties)));
+    pool
+});
+
+/// Leaves a hole after the chunks, as an expandable segment has.
+fn reserved(len: usize) -> usize {
+    len.max(1).next_multiple_of(Memory::CHUNK) + Memory::CHUNK
+}
+
+fn chunks(address: usize, len: usize) -> impl Iterator<Item = usize> {
+    (address..address + len.max(1)).step_by(Memory::CHUNK)
+}
+
+fn map_chunk(device: usize, origin: Origin, address: usize) {
+    let (types, mut chunk) = (DESCRIPTOR * u32::from(origin == Origin::SharedVirtual), 0);
+    let mut properties = [PINNED, types, ON_DEVICE, device as u32, 0, 0, 0, 0];
     let mut access = [ON_DEVICE, device as u32, READ_WRITE];
-    call!(cuMemAddressReserve(out(&mut address), len, 0, 0, 0));
-    call!(cuMemCreate(out(&mut handle), len, out(&mut properties), 0));
-    call!(cuMemMap(address, len, 0, handle, 0));
-    call!(cuMemSetAccess(address, len, out(&mut access), 1));
-    address
+    call!(cuMemCreate(
+        out(&mut chunk),
+        Memory::CHUNK,
+        out(&mut properties),
+        0
+    ));
+    call!(cuMemMap(address, Memory::CHUNK, 0, chunk, 0));
+    call!(cuMemRelease(chunk));
+    call!(cuMemSetAccess(address, Memory::CHUNK, out(&mut access), 1));
 }

@@ -2,6 +2,7 @@
 
 mod compare;
 mod config;
+mod gpu;
 mod info;
 mod peers;
 mod perf;

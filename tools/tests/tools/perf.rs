@@ -104,7 +104,7 @@ fn gpu_memory_goes_both_ways() {
             "tag_bw",
             "ucp_am_bw",
             "stream_bw",
-            "ucp_put_lat",
+            "ucp_put_lat --write_with_imm",
             "ucp_get",
         ] {
             for transports in ["shm,cuda", "tcp,cuda_copy"] {
@@ -247,7 +247,7 @@ fn bad_input_is_refused_with_its_reason() {
         ("--local -T 1000", "from 1 to 256 threads"),
         ("--local -R 101", "from 0 to 100"),
         ("--local -H 9000", "-H takes at most"),
-        ("--local -m rocm", "expected one of host, cuda"),
+        ("--local -m gaudi", "expected one of host, cuda"),
         ("--local -c 0,1023", "cannot run on CPU 1023"),
         ("--local --sweep 4k..8", "smaller size first"),
         ("--local -D short", "takes -D contig or iov"),

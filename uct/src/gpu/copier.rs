@@ -87,13 +87,17 @@ impl Copier {
                 source,
                 len,
             };
-            let gathered = !alone
-                && locals.suits_kernel(device, block.local, len)
+            let by_kernel = locals.suits_kernel(device, block.local, len)
                 && (remotes.as_mut()).is_none_or(|ends| ends.suits_kernel(device, remote, len));
-            if gathered {
+            if by_kernel {
                 // SAFETY: the caller's promise. Kernels see both ends: a mapping is made in the
                 // device's context, and the surveys checked the rest.
-                unsafe { queue.gather(piece) };
+                unsafe {
+                    match alone {
+                        true => queue.copy_alone(piece),
+                        false => queue.gather(piece),
+                    }
+                }
             } else {
                 let mut done = 0;
                 while done < len {

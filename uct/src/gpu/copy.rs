@@ -3,18 +3,24 @@
 // Implements the traits' unsafe methods.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use ucs::config::Ternary;
 use ucs::slab::Slab;
 use ucs::{Error, Result, Status};
 
+use super::config::GpuConfig;
 use super::copier::{Copier, Direction, Job, Remote, filled};
-use super::device::Gpu;
+use super::device::{Device, Gpu};
+use super::extent::Extent;
 use super::memory::{self, Memory, Pin};
 use super::region::{Kind, Region};
+use super::self_test::Feature;
+use super::{Vendor, dmabuf};
 use crate::{
-    Activity, Allocation, Attr, Caps, Cost, Iface, IfaceEnv, Link, MemoryDomain, MemoryType,
-    MemoryTypes, Rest, Scope, Sent, Sink, Transfer,
+    Activity, Allocation, Attr, Caps, Cost, DmaBuf, Iface, IfaceEnv, Link, MemoryDomain,
+    MemoryType, MemoryTypes, Placement, Rest, Scope, Sent, Sink, Transfer,
 };
 
 /// Between pinned memory and a device.
@@ -30,13 +36,25 @@ const ON_THE_DEVICE: Cost = Cost {
     bandwidth: 1e12,
 };
 
-pub struct Domain {
+pub fn open(vendor: &'static Vendor, config: GpuConfig) -> Result<Arc<dyn MemoryDomain>> {
+    let gpu = Gpu::load(vendor, &config)?;
+    Ok(Arc::new(Domain { gpu, config }))
+}
+
+struct Domain {
     gpu: &'static Gpu,
+    config: GpuConfig,
 }
 
 impl Domain {
-    pub fn new(gpu: &'static Gpu) -> Self {
-        Self { gpu }
+    /// Where to do `action`, which no pointer ties to a device.
+    fn device(&self, action: std::fmt::Arguments<'_>) -> Result<&'static Device> {
+        let failed = |code| self.gpu.driver.error(action, code);
+        let device = match &self.config.device.0 {
+            Some(name) => self.gpu.named_device(name)?,
+            None => self.gpu.usual_device(None).map_err(failed)?,
+        };
+        device.offers(Feature::Memory).map(|()| device)
     }
 }
 
@@ -60,10 +78,36 @@ impl MemoryDomain for Domain {
     }
 
     fn classify(&self, address: usize) -> Option<MemoryType> {
-        match Kind::of(self.gpu, address) {
-            Kind::Device => Some(self.gpu.vendor.device_memory),
-            Kind::Managed => Some(self.gpu.vendor.managed_memory),
+        let vendor = self.gpu.vendor;
+        match self.gpu.classifies().then(|| Kind::of(self.gpu, address))? {
+            Kind::Device => Some(vendor.device_memory),
+            Kind::Managed => vendor.managed_memory.or(Some(vendor.device_memory)),
             Kind::Pageable | Kind::Pinned => None,
+        }
+    }
+
+    fn locate(&self, range: Range<usize>) -> Option<Placement> {
+        let Extent { region, whole, .. } = Extent::of(self.gpu, range.start, range.len()).ok()?;
+        let device = self.gpu.device(region.ordinal).ok()?;
+        Some(Placement {
+            id: device.offers(Feature::Identity).is_ok().then_some(whole.id),
+            bounds: whole.start as usize..(whole.start + whole.len) as usize,
+            bus_id: device.bus_id,
+        })
+    }
+
+    fn export_dmabuf(&self, range: Range<usize>) -> Result<DmaBuf> {
+        let off = || {
+            let message = format!("{} is off", self.gpu.vendor.setting("COPY_DMABUF"));
+            Err(Error::new(Status::Unsupported, message))
+        };
+        let export = || dmabuf::export(self.gpu, range, self.config.pcie_mapping);
+        match self.config.dmabuf {
+            Ternary::No => off(),
+            Ternary::Try => {
+                export().map_err(|why| Error::new(Status::Unsupported, why.to_string()))
+            }
+            Ternary::Yes => export().map_err(|why| Error::new(Status::NoDevice, why.to_string())),
         }
     }
 
@@ -72,25 +116,22 @@ impl MemoryDomain for Domain {
         let kind = match memory {
             MemoryType::Host => Kind::Pinned,
             _ if memory == vendor.device_memory => Kind::Device,
-            _ if memory == vendor.managed_memory => Kind::Managed,
+            _ if Some(memory) == vendor.managed_memory => Kind::Managed,
             _ => return Err(Status::Unsupported.into()),
         };
-        let device = self.gpu.usual_device(None);
-        match device.and_then(|device| Memory::new(device, kind, len)) {
+        let action = format_args!("allocate {len} bytes of {memory} memory");
+        match Memory::new(self.device(action)?, kind, len) {
             Ok(memory) => Ok(Box::new(memory)),
-            Err(code) => {
-                let action = format_args!("allocate {len} bytes of {memory} memory");
-                Err(driver.error(action, code))
-            }
+            Err(code) => Err(driver.error(action, code)),
         }
     }
 
     unsafe fn pin(&self, address: usize, len: usize) -> Result<Box<dyn Send>> {
-        let device = self.gpu.usual_device(None);
+        let action = format_args!("pin {len} bytes");
         // SAFETY: the caller's promise.
-        match device.and_then(|device| unsafe { Pin::new(device, address, len) }) {
+        match unsafe { Pin::new(self.device(action)?, address, len) } {
             Ok(pin) => Ok(Box::new(pin)),
-            Err(code) => Err(self.gpu.driver.error(format_args!("pin {len} bytes"), code)),
+            Err(code) => Err(self.gpu.driver.error(action, code)),
         }
     }
 

@@ -1,114 +1,90 @@
 //! NVIDIA's table, and its two transports.
 
 use std::ffi::CStr;
-use std::sync::Arc;
 
-use ucs::Result;
-use ucs::config::{Count, Settings, Size, Table};
-
-use super::device::Gpu;
+use super::constants::Constants;
 use super::driver::Symbols;
-use super::{Vendor, copy, ipc};
-use crate::{Component, Evidence, MemoryType};
+use super::{Trust, Vendor};
+use crate::{Evidence, MemoryType};
 
-ucs::config_table! {
-    /// CUDA
-    pub struct CudaConfig {
-        prefix: "CUDA_",
-        /// The name or path of NVIDIA's driver library.
-        DRIVER_LIBRARY => library: String = "libcuda.so.1",
-    }
+transports! {
+    /// NVIDIA's GPUs
+    "cuda", "CUDA_", Evidence::Hardware("one NVIDIA H100, and one H200")
 }
 
-ucs::config_table! {
-    /// CUDA memory of other processes
-    pub struct CudaIpcConfig {
-        prefix: "CUDA_IPC_",
-        /// The most allocations of peers that stay mapped between transfers.
-        CACHE_MAX_REGIONS => max_regions: Count = "4096",
-        /// The most bytes of peers that stay mapped between transfers. Memory that a peer has
-        /// freed is not released while it is mapped here.
-        CACHE_MAX_SIZE => max_size: Size = "inf",
-    }
-}
-
-const EVIDENCE: Evidence = Evidence::Hardware("one NVIDIA H100, and one H200");
-
-/// Copies between the host and NVIDIA GPUs, inside a process.
-pub static COPY: Component = Component {
-    name: "cuda_copy",
-    aliases: &["cuda"],
-    sockets: false,
-    evidence: EVIDENCE,
-    tables: &[CudaConfig::INFO],
-    open: |settings| Ok(Arc::new(copy::Domain::new(load(settings)?))),
-};
-
-/// Reads and writes the NVIDIA GPU memory of other processes on the host.
-pub static IPC: Component = Component {
-    name: "cuda_ipc",
-    aliases: &["cuda"],
-    sockets: false,
-    evidence: EVIDENCE,
-    tables: &[CudaIpcConfig::INFO],
-    open: |settings| {
-        let config: CudaIpcConfig = settings.read()?;
-        let limits = ipc::Limits {
-            regions: config.max_regions.get(),
-            bytes: config.max_size.bytes(),
-        };
-        Ok(Arc::new(ipc::Domain::new(load(settings)?, limits)?))
-    },
-};
-
-fn load(settings: &Settings) -> Result<&'static Gpu> {
-    Gpu::load(&NVIDIA, &settings.read::<CudaConfig>()?.library)
-}
-
-static NVIDIA: Vendor = Vendor {
+pub(super) static VENDOR: Vendor = Vendor {
     name: "cuda",
-    library_setting: "UCX_CUDA_DRIVER_LIBRARY",
+    release: "the driver of CUDA 11.4 or later",
+    libraries: &["libcuda.so.1"],
+    sdk: None,
+    schemes: &[SYMBOLS],
+    constants: Constants::CUDA,
+    trust: Trust::Proven,
     device_memory: MemoryType::Cuda,
-    managed_memory: MemoryType::CudaManaged,
+    managed_memory: Some(MemoryType::CudaManaged),
     gather: match CStr::from_bytes_with_nul(concat!(include_str!("gather.ptx"), "\0").as_bytes()) {
-        Ok(text) => text,
+        Ok(text) => Some(text),
         Err(_) => panic!("the kernel's text holds a zero byte"),
     },
-    // Exact names: without `_v2`, some are the old 32-bit calls, and with it, others take more
-    // arguments.
-    symbols: Symbols {
-        init: "cuInit",
-        error_string: "cuGetErrorString",
-        device_count: "cuDeviceGetCount",
-        device_get: "cuDeviceGet",
-        device_uuid: "cuDeviceGetUuid_v2",
-        primary_retain: "cuDevicePrimaryCtxRetain",
-        primary_state: "cuDevicePrimaryCtxGetState",
-        context_push: "cuCtxPushCurrent_v2",
-        context_pop: "cuCtxPopCurrent_v2",
-        context_device: "cuCtxGetDevice",
-        context_flags: "cuCtxGetFlags",
-        context_set_flags: "cuCtxSetFlags",
-        pointer_attributes: "cuPointerGetAttributes",
-        address_range: "cuMemGetAddressRange_v2",
-        alloc: "cuMemAlloc_v2",
-        alloc_managed: "cuMemAllocManaged",
-        alloc_host: "cuMemHostAlloc",
-        free: "cuMemFree_v2",
-        free_host: "cuMemFreeHost",
-        pin: "cuMemHostRegister_v2",
-        unpin: "cuMemHostUnregister",
-        copy_async: "cuMemcpyAsync",
-        stream_create: "cuStreamCreateWithPriority",
-        stream_wait: "cuStreamSynchronize",
-        event_create: "cuEventCreate",
-        event_record: "cuEventRecord",
-        event_query: "cuEventQuery",
-        module_load: "cuModuleLoadData",
-        module_function: "cuModuleGetFunction",
-        launch: "cuLaunchKernel",
-        ipc_export: "cuIpcGetMemHandle",
-        ipc_open: "cuIpcOpenMemHandle_v2",
-        ipc_close: "cuIpcCloseMemHandle",
-    },
+};
+
+/// One name for each: without `_v2`, some are the old 32-bit calls, and with it, others take more
+/// arguments.
+const SYMBOLS: Symbols = Symbols {
+    prefix: "cu",
+    marks: &["Init", "DeviceGetUuid_v2"],
+    init: &["Init"],
+    error_string: &["GetErrorString"],
+    device_count: &["DeviceGetCount"],
+    device_get: &["DeviceGet"],
+    device_attribute: &["DeviceGetAttribute"],
+    device_uuid: &["DeviceGetUuid_v2"],
+    device_bus_id: &["DeviceGetPCIBusId"],
+    device_by_bus_id: &["DeviceGetByPCIBusId"],
+    device_current: &["CtxGetDevice"],
+    primary_retain: &["DevicePrimaryCtxRetain"],
+    primary_state: &["DevicePrimaryCtxGetState"],
+    context_push: &["CtxPushCurrent_v2"],
+    context_pop: &["CtxPopCurrent_v2"],
+    context_flags: &["CtxGetFlags"],
+    context_set_flags: &["CtxSetFlags"],
+    pointer_attributes: &["PointerGetAttributes"],
+    address_range: &["MemGetAddressRange_v2"],
+    alloc: &["MemAlloc_v2"],
+    alloc_managed: &["MemAllocManaged"],
+    alloc_host_with_flags: &["MemHostAlloc"],
+    free: &["MemFree_v2"],
+    free_host: &["MemFreeHost"],
+    pin: &["MemHostRegister_v2"],
+    unpin: &["MemHostUnregister"],
+    copy_async: &["MemcpyAsync"],
+    stream_create_with_priority: &["StreamCreateWithPriority"],
+    stream_query: &["StreamQuery"],
+    stream_wait: &["StreamSynchronize"],
+    event_create: &["EventCreate"],
+    event_record: &["EventRecord"],
+    event_query: &["EventQuery"],
+    module_load: &["ModuleLoadData"],
+    module_function: &["ModuleGetFunction"],
+    launch: &["LaunchKernel"],
+    ipc_export: &["IpcGetMemHandle"],
+    ipc_open: &["IpcOpenMemHandle_v2"],
+    ipc_close: &["IpcCloseMemHandle"],
+    dmabuf_export: &["MemGetHandleForAddressRange"],
+    chunk_retain: &["MemRetainAllocationHandle"],
+    chunk_release: &["MemRelease"],
+    chunk_export: &["MemExportToShareableHandle"],
+    chunk_import: &["MemImportFromShareableHandle"],
+    chunk_map: &["MemMap"],
+    chunk_unmap: &["MemUnmap"],
+    range_reserve: &["MemAddressReserve"],
+    range_grant: &["MemSetAccess"],
+    range_free: &["MemAddressFree"],
+    pool_export: &["MemPoolExportToShareableHandle"],
+    pool_import: &["MemPoolImportFromShareableHandle"],
+    pool_grant: &["MemPoolSetAccess"],
+    pool_destroy: &["MemPoolDestroy"],
+    pool_export_pointer: &["MemPoolExportPointer"],
+    pool_import_pointer: &["MemPoolImportPointer"],
+    ..Symbols::NONE
 };

@@ -1,9 +1,12 @@
-//! Many small copies as one kernel launch. Each costs the driver microseconds on its own.
+//! The kernel that copies: many small pieces in one launch, or one that reports its own end.
+//! The driver spends microseconds on each copy, and more on the event that follows it.
 
 // Calls the driver, and writes memory that kernels read.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::device::Device;
 use super::driver::{Code, Handle};
@@ -53,24 +56,41 @@ pub struct Kernel(Handle);
 impl Kernel {
     /// Has the driver compile it the first time, which may fail.
     pub fn of(device: &Device) -> Option<Self> {
+        let text = device.gpu.vendor.gather?;
         *device.kernel.get_or_init(|| {
             let warn = |&code: &Code| {
                 let failure = device.driver().error("load the gather kernel", code);
                 ucs::warn!("{failure}; small GPU transfers will be copied one by one");
             };
-            Self::load(device).inspect_err(warn).ok()
+            Self::load(device, text).inspect_err(warn).ok()
         })
     }
 
-    fn load(device: &Device) -> Result<Self, Code> {
+    fn load(device: &Device, text: &CStr) -> Result<Self, Code> {
         let (driver, _entered) = (device.driver(), device.enter()?);
         let (mut module, mut function) = (Handle::NULL, Handle::NULL);
         // SAFETY: both strings end with a zero, and the module is never unloaded.
         unsafe {
-            (driver.module_load)(&mut module, device.gpu.vendor.gather.as_ptr()).check()?;
-            (driver.module_function)(&mut function, module, c"gather".as_ptr()).check()?;
+            driver.module_load(&mut module, text.as_ptr())?;
+            driver.module_function(&mut function, module, c"gather".as_ptr())?;
         }
         Ok(Self(function))
+    }
+
+    /// # Safety
+    /// `device` must be the kernel's and the stream's, and current. Its kernels must be able to
+    /// use what the arguments name until the stream has passed this point.
+    unsafe fn launch(
+        self,
+        device: &Device,
+        stream: Handle,
+        blocks: usize,
+        arguments: [usize; 6],
+    ) -> Result<(), Code> {
+        let places = arguments.each_ref().map(|word| ptr::from_ref(word).cast());
+        let (driver, blocks, places) = (device.driver(), blocks as u32, places.as_ptr());
+        // SAFETY: the caller's promise. The kernel takes these six words.
+        unsafe { driver.launch(self.0, blocks, 1, 1, THREADS, 1, 1, 0, stream, places, 0) }
     }
 }
 
@@ -119,15 +139,81 @@ impl Table {
     /// `device` must be the table's and the stream's, and current. Its kernels must be able to
     /// use the pieces' memory until the stream has passed this point.
     pub unsafe fn launch(&mut self, device: &Device, stream: Handle) -> Result<(), Code> {
-        let (first, blocks) = (self.slot(self.launched), (self.len - self.launched) as u32);
+        let (first, blocks) = (self.slot(self.launched) as usize, self.len - self.launched);
         if blocks == 0 {
             return Ok(());
         }
         self.launched = self.len;
-        let (launch, kernel) = (device.driver().launch, self.kernel.0);
-        let arguments = [ptr::from_ref(&first).cast()];
-        let arguments = arguments.as_ptr();
-        // SAFETY: the caller's promise. The kernel takes this one argument.
-        unsafe { launch(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0) }.check()
+        // SAFETY: the caller's promise.
+        unsafe { (self.kernel).launch(device, stream, blocks, [first, 0, 0, 0, 0, 0]) }
+    }
+}
+
+/// Runs one copy at a time, whose thread blocks each report their end in pinned memory.
+pub struct Beacon {
+    flags: Memory,
+    kernel: Kernel,
+    serial: u32,
+    /// How many blocks have yet to be seen to end.
+    waiting: usize,
+}
+
+impl Beacon {
+    /// The kernel's own number.
+    const SHARE: usize = 16 << 10;
+    const MAX_BLOCKS: usize = 256;
+    /// Beyond this, the driver copies misaligned bytes faster than the kernel.
+    const MAX_MISALIGNED: usize = 1024;
+
+    pub fn new(device: &'static Device) -> Option<Self> {
+        let len = Self::MAX_BLOCKS * size_of::<AtomicU32>();
+        Some(Self {
+            kernel: Kernel::of(device)?,
+            flags: Memory::new(device, Kind::Pinned, len).ok()?,
+            serial: 0,
+            waiting: 0,
+        })
+    }
+
+    pub fn suits(piece: Piece) -> bool {
+        match (piece.target | piece.source) % 16 {
+            0 => piece.len <= Self::MAX_BLOCKS * Self::SHARE,
+            _ => piece.len <= Self::MAX_MISALIGNED,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Table::launch`]. The piece must [suit](Self::suits), and the last one have ended.
+    pub unsafe fn launch(
+        &mut self,
+        device: &Device,
+        stream: Handle,
+        piece: Piece,
+    ) -> Result<(), Code> {
+        self.serial = self.serial.checked_add(1).unwrap_or_else(|| {
+            // A flag that has not been used for so long would pass for a fresh one.
+            (self.flags().iter()).for_each(|flag| flag.store(0, Ordering::Relaxed));
+            1
+        });
+        self.waiting = piece.len.div_ceil(Self::SHARE);
+        let (flags, serial) = (self.flags.address(), self.serial as usize);
+        let arguments = [0, piece.target, piece.source, piece.len, flags, serial];
+        // SAFETY: the caller's promise. There is a flag for each block.
+        unsafe { self.kernel.launch(device, stream, self.waiting, arguments) }
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        // Pairs with the kernel's fence.
+        while let Some(last) = self.waiting.checked_sub(1)
+            && self.flags()[last].load(Ordering::Acquire) == self.serial
+        {
+            self.waiting = last;
+        }
+        self.waiting == 0
+    }
+
+    fn flags(&self) -> &[AtomicU32; Self::MAX_BLOCKS] {
+        // SAFETY: the memory is ours, zeroed, aligned and this long.
+        unsafe { &*(self.flags.address() as *const _) }
     }
 }

@@ -11,7 +11,6 @@ use super::region::{Kind, Region};
 use crate::Allocation;
 
 const MANAGED_ATTACH_GLOBAL: u32 = 1;
-const HOST_PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
 /// Memory from the driver.
 pub struct Memory {
@@ -29,12 +28,14 @@ impl Memory {
         // SAFETY: the calls only write their result, which then has room for `len` bytes.
         unsafe {
             match kind {
-                Kind::Device => (driver.alloc)(&mut address, len).check()?,
-                Kind::Managed => {
-                    (driver.alloc_managed)(&mut address, len, MANAGED_ATTACH_GLOBAL).check()?;
-                }
+                Kind::Device => driver.alloc(&mut address, len)?,
+                Kind::Managed => driver.alloc_managed(&mut address, len, MANAGED_ATTACH_GLOBAL)?,
                 Kind::Pinned | Kind::Pageable => {
-                    (driver.alloc_host)(&mut address, len, HOST_PORTABLE_AND_MAPPED).check()?;
+                    let flags = device.gpu.constants.pin_flags;
+                    match driver.calls.alloc_host {
+                        Some(_) => driver.alloc_host(&mut address, len)?,
+                        None => driver.alloc_host_with_flags(&mut address, len, flags)?,
+                    }
                     ptr::write_bytes(address as *mut u8, 0, len);
                 }
             }
@@ -56,15 +57,15 @@ impl Allocation for Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let driver = self.device.driver();
-        let free = if self.kind.is_host() {
-            driver.free_host
-        } else {
-            driver.free
-        };
         // Both steps fail only once the driver has shut down, which frees everything.
         if let Ok(_entered) = self.device.enter() {
             // SAFETY: the memory is ours, and came from the matching call.
-            let _ = unsafe { free(self.address) };
+            let _ = unsafe {
+                match self.kind.is_host() {
+                    true => driver.free_host(self.address),
+                    false => driver.free(self.address),
+                }
+            };
         }
     }
 }
@@ -79,9 +80,9 @@ impl Pin {
     /// # Safety
     /// The range must stay allocated until the result is dropped.
     pub unsafe fn new(device: &'static Device, address: usize, len: usize) -> Result<Self, Code> {
-        let _entered = device.enter()?;
+        let (_entered, flags) = (device.enter()?, device.gpu.constants.pin_flags);
         // SAFETY: the caller's promise.
-        unsafe { (device.driver().pin)(address, len, HOST_PORTABLE_AND_MAPPED) }.check()?;
+        unsafe { device.driver().pin(address, len, flags) }?;
         Ok(Self { device, address })
     }
 }
@@ -90,7 +91,7 @@ impl Drop for Pin {
     fn drop(&mut self) {
         if let Ok(_entered) = self.device.enter() {
             // SAFETY: undoes what `new` did.
-            let _ = unsafe { (self.device.driver().unpin)(self.address) };
+            let _ = unsafe { self.device.driver().unpin(self.address) };
         }
     }
 }
@@ -115,13 +116,9 @@ pub unsafe fn copy(
         return Ok(());
     };
     let device = gpu.device(region.ordinal)?;
-    let _entered = device.enter()?;
-    let stream = device.stream()?;
+    let (_entered, stream) = (device.enter()?, device.stream()?);
     // SAFETY: the caller's promise, which lasts until the wait is over.
-    let result = unsafe {
-        let started = (gpu.driver.copy_async)(target, source, len, stream).check();
-        started.and((gpu.driver.stream_wait)(stream).check())
-    };
+    let result = unsafe { device.copy(target, source, len, stream) }.and(device.wait(stream));
     device.spare_streams.lock().push(stream);
     result
 }

@@ -1,4 +1,4 @@
-//! One worker's copies on one device, in batches that each end with an event.
+//! One worker's copies on one device, in batches that each end with an event or a beacon.
 
 // Calls the driver.
 #![allow(unsafe_code)]
@@ -6,18 +6,31 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ucs::Status;
 
 use super::device::Device;
 use super::driver::{Code, Handle};
-use super::gather::{Kernel, Piece, Table};
+use super::gather::{Beacon, Kernel, Piece, Table};
 use super::ipc::Mapping;
 use crate::Sink;
 
-const EVENT_DISABLE_TIMING: u32 = 2;
 /// With fewer bytes, a launch costs more than the GPU loses by waiting for it.
 const WORTH_A_LAUNCH: usize = 8 << 20;
+/// A kernel that fails lights no beacon, so after this long the driver is asked too.
+const BEACON_PATIENCE: Duration = Duration::from_micros(50);
+
+/// How the end of a batch shows.
+#[derive(Clone, Copy, Default)]
+enum End {
+    #[default]
+    Event,
+    /// Its one copy was started on the beacon at this time.
+    Beacon(Instant),
+    /// Nothing of it is left on the stream.
+    Passed,
+}
 
 /// Transfers that end together.
 #[derive(Default)]
@@ -26,8 +39,7 @@ struct Batch {
     cookies: Vec<u64>,
     gathered_bytes: usize,
     failure: Option<Code>,
-    /// Whether nothing of it is left on the stream, although no event says so.
-    waited: bool,
+    end: End,
     /// What its copies use, and so must outlive them.
     mappings: Vec<Arc<Mapping>>,
     full_tables: Vec<Table>,
@@ -50,6 +62,7 @@ pub struct Queue {
     open: Batch,
     running: VecDeque<Batch>,
     table: Option<Table>,
+    beacon: Option<Beacon>,
     spare_batches: Vec<Batch>,
     spare_tables: Vec<Table>,
 }
@@ -65,6 +78,7 @@ impl Queue {
             open: Batch::default(),
             running: VecDeque::new(),
             table: None,
+            beacon: None,
             spare_batches: Vec::new(),
             spare_tables: Vec::new(),
         })
@@ -74,7 +88,8 @@ impl Queue {
     pub fn give_back(mut self) {
         self.seal();
         if !self.running.is_empty() {
-            self.wait();
+            // This fails only if the context is lost, and its work with it.
+            let _ = self.device.wait(self.stream);
         }
         while let Some(batch) = self.running.pop_front() {
             self.recycle(batch, |_| ());
@@ -95,10 +110,30 @@ impl Queue {
     /// # Safety
     /// The device must be current, and the piece's memory usable until that transfer ends.
     pub unsafe fn copy(&mut self, piece: Piece) {
-        let copy = self.device.driver().copy_async;
+        let (device, stream) = (self.device, self.stream);
         // SAFETY: the caller's promise.
-        let code = unsafe { copy(piece.target, piece.source, piece.len, self.stream) };
-        self.open.note(code.check());
+        (self.open).note(unsafe { device.copy(piece.target, piece.source, piece.len, stream) });
+    }
+
+    /// Like [`copy`](Self::copy), but its end shows sooner.
+    ///
+    /// # Safety
+    /// As for [`gather`](Self::gather). The queue must be idle, and be sealed with nothing more.
+    pub unsafe fn copy_alone(&mut self, piece: Piece) {
+        if self.beacon.is_none() && Beacon::suits(piece) {
+            self.beacon = Beacon::new(self.device);
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.beacon.as_mut().filter(|_| Beacon::suits(piece)) {
+                Some(beacon) => {
+                    let launched = beacon.launch(self.device, self.stream, piece);
+                    self.open.end = launched.map_or(End::Passed, |()| End::Beacon(Instant::now()));
+                    self.open.note(launched);
+                }
+                None => self.copy(piece),
+            }
+        }
     }
 
     /// Like [`copy`](Self::copy), but waits for more pieces to share a launch with.
@@ -150,10 +185,14 @@ impl Queue {
         if self.open.cookies.is_empty() {
             return;
         }
-        if let Err(code) = self.record() {
+        if self.stream == Handle::NULL {
+            self.open.end = End::Passed;
+        } else if let End::Event = self.open.end
+            && let Err(code) = self.record()
+        {
             self.open.note(Err(code));
-            self.open.waited = true;
-            self.wait();
+            self.open.end = End::Passed;
+            let _ = self.device.wait(self.stream);
             // Its pieces must not be launched with a later batch.
             self.table.iter_mut().for_each(Table::clear);
         }
@@ -167,17 +206,33 @@ impl Queue {
         // SAFETY: the stream and the event are this queue's, and are never destroyed.
         unsafe {
             if self.open.event == Handle::NULL {
-                (driver.event_create)(&mut self.open.event, EVENT_DISABLE_TIMING).check()?;
+                driver.event_create(&mut self.open.event, self.device.gpu.constants.event_flags)?;
             }
-            (driver.event_record)(self.open.event, self.stream).check()
+            driver.event_record(self.open.event, self.stream)
         }
     }
 
-    /// Either step fails only if the context is lost, and its work with it.
-    fn wait(&self) {
-        if let Ok(_entered) = self.device.enter() {
-            // SAFETY: the stream is never destroyed.
-            let _ = unsafe { (self.device.driver().stream_wait)(self.stream) };
+    /// How the oldest batch ended, if it has.
+    fn outcome(&mut self) -> Option<Result<(), Code>> {
+        let (batch, device) = (self.running.front()?, self.device);
+        match batch.end {
+            End::Passed => return Some(Ok(())),
+            End::Beacon(_) if self.beacon.as_mut()?.has_ended() => return Some(Ok(())),
+            End::Beacon(start) if start.elapsed() < BEACON_PATIENCE => return None,
+            _ => {}
+        }
+        // SAFETY: neither the stream nor the event is ever destroyed.
+        let queried = device.enter().and_then(|_entered| unsafe {
+            match batch.end {
+                End::Event => device.driver().event_query(batch.event),
+                _ => device.driver().stream_query(self.stream),
+            }
+        });
+        match queried {
+            Ok(()) => Some(Ok(())),
+            Err(Code(code)) if code as u32 == device.gpu.constants.not_ready => None,
+            // The copies must be over before their buffers are handed back.
+            Err(_) => Some(device.wait(self.stream)),
         }
     }
 
@@ -186,17 +241,10 @@ impl Queue {
     /// give each small transfer a launch of its own.
     pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
         let (device, mut count) = (self.device, 0);
-        let ended = |batch: &mut Batch| {
-            let queried = device.enter().and_then(|_entered| match batch.waited {
-                true => Ok(()),
-                // SAFETY: the event was recorded, and is never destroyed.
-                false => unsafe { (device.driver().event_query)(batch.event) }.check(),
-            });
-            let running = queried == Err(Code::NOT_READY);
-            batch.note(if running { Ok(()) } else { queried });
-            !running
-        };
-        while let Some(batch) = self.running.pop_front_if(ended) {
+        while let Some(outcome) = self.outcome()
+            && let Some(mut batch) = self.running.pop_front()
+        {
+            batch.note(outcome);
             let result = batch.failure.map_or(Ok(()), |code| {
                 ucs::warn!("{}", device.driver().error("copy GPU memory", code));
                 Err(Status::from(code))
@@ -216,7 +264,7 @@ impl Queue {
         batch.cookies.drain(..).for_each(report);
         batch.full_tables.iter_mut().for_each(Table::clear);
         self.spare_tables.append(&mut batch.full_tables);
-        (batch.failure, batch.waited, batch.gathered_bytes) = (None, false, 0);
+        (batch.failure, batch.end, batch.gathered_bytes) = (None, End::Event, 0);
         self.spare_batches.push(batch);
     }
 }

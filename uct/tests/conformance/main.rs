@@ -15,8 +15,9 @@ mod peers;
 mod tcp;
 mod waking;
 
+use gpu_tests::Vendor;
 use harness::Subject;
-use uct::MemoryType;
+use uct::MemoryType::{self, Cuda, CudaManaged, Host, Musa, Rocm, Supa};
 
 /// The checks of each group. [`basics::groups_for`] says which groups a transport must name.
 macro_rules! group {
@@ -98,15 +99,24 @@ transports! {
     on_cma [] = Subject::named("cma") => neighbours one_sided;
     on_tcp_ipv4 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet") => messages peers listeners;
     on_tcp_ipv6 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet6") => messages peers listeners;
-    on_cuda_copy [] = cuda("cuda_copy", MemoryType::Host) => one_sided;
-    on_cuda_ipc [] = cuda("cuda_ipc", MemoryType::Cuda) => neighbours one_sided;
-    on_cuda_ipc_managed [] = cuda("cuda_ipc", MemoryType::CudaManaged) => neighbours one_sided;
+    on_cuda_copy [] = gpu(Vendor::Cuda, "cuda_copy", Host, Cuda) => one_sided;
+    on_cuda_ipc [] = gpu(Vendor::Cuda, "cuda_ipc", Cuda, Cuda) => neighbours one_sided;
+    on_cuda_ipc_managed [] = gpu(Vendor::Cuda, "cuda_ipc", CudaManaged, Cuda) => neighbours one_sided;
+    on_musa_copy [] = gpu(Vendor::Musa, "musa_copy", Host, Musa) => one_sided;
+    on_musa_ipc [] = gpu(Vendor::Musa, "musa_ipc", Musa, Musa) => neighbours one_sided;
+    on_supa_copy [] = gpu(Vendor::Supa, "supa_copy", Host, Supa) => one_sided;
+    on_supa_ipc [] = gpu(Vendor::Supa, "supa_ipc", Supa, Supa) => neighbours one_sided;
+    on_supa_sudrv_copy [] = gpu(Vendor::Sudrv, "supa_copy", Host, Supa) => one_sided;
+    on_supa_sudrv_ipc [] = gpu(Vendor::Sudrv, "supa_ipc", Supa, Supa) => neighbours one_sided;
+    on_rocm_copy [] = gpu(Vendor::Hip, "rocm_copy", Host, Rocm) => one_sided;
+    on_rocm_ipc [] = gpu(Vendor::Hip, "rocm_ipc", Rocm, Rocm) => neighbours one_sided;
 }
 
-fn cuda(name: &'static str, local_memory: MemoryType) -> Subject {
+fn gpu(vendor: Vendor, name: &'static str, local: MemoryType, remote: MemoryType) -> Subject {
+    let (setting, library) = vendor.driver();
     Subject {
-        local_memory,
-        remote_memory: MemoryType::Cuda,
-        ..Subject::named(name).with(gpu_tests::LIBRARY_SETTING, gpu_tests::library())
+        local_memory: local,
+        remote_memory: remote,
+        ..Subject::named(name).with(&setting, library)
     }
 }

@@ -139,7 +139,7 @@ fn allocates_on_the_callers_device_and_makes_no_other_context() {
     });
 }
 
-fn move_awkward_blocks(rig: &mut Rig, locals: &[Origin], remotes: &[Origin], device: usize) {
+pub fn move_awkward_blocks(rig: &mut Rig, locals: &[Origin], remotes: &[Origin], device: usize) {
     let (places, len) = awkward_blocks();
     let (old, new) = (pattern(1, len), pattern(2, len));
     for (&here, &there) in locals
@@ -181,13 +181,38 @@ fn lists_cross_between_devices() {
 fn lists_work_where_the_kernel_cannot_be_compiled() {
     let variables = [
         ("FERRUX_TEST_CUDA", stand_in()),
-        ("STANDIN_NO_COMPILER", "1"),
+        ("STANDIN_FAULTS", "compiler"),
     ];
     alone(&variables, || {
         let device = [Origin::Device];
         move_awkward_blocks(&mut Rig::looped(&COPY), &device, &device, 0);
         assert_eq!(counts().unwrap().launches, 0);
     });
+}
+
+#[test]
+fn a_lone_copy_moves_exactly_its_bytes_and_has_ended_when_it_says_so() {
+    let mut rig = Rig::looped(&COPY);
+    let (places, len) = awkward_blocks();
+    let places = [&places[..], &[(0, 0, 4 << 20), (32, 16, (1 << 20) + 5)]].concat();
+    for origin in [Origin::Device, Origin::Pinned, Origin::Virtual] {
+        let (local, remote) = (Memory::new(origin, len), Memory::new(Origin::Device, len));
+        for (round, &(at, far, len)) in places.iter().enumerate().filter(|(_, it)| it.2 > 0) {
+            let bytes = pattern(round, len);
+            remote.write(far, &bytes);
+            local.write(at, &vec![0; len + 1]);
+            let blocks = [block(&local, at, remote.address() + far, len)];
+            rig.run(Op::Get, &[], &blocks);
+            let found = match origin {
+                // SAFETY: the range is host memory. The driver's own copy would wait for the kernel.
+                Origin::Pinned => unsafe {
+                    std::slice::from_raw_parts((local.address() + at) as *const u8, len + 1).into()
+                },
+                _ => local.read(at, len + 1),
+            };
+            assert!(found == [&bytes[..], &[0]].concat(), "{len}, {origin:?}");
+        }
+    }
 }
 
 #[test]
@@ -238,7 +263,7 @@ fn polling_between_small_puts_does_not_give_each_a_launch() {
         rig.finish();
         assert_eq!(target.to_vec(), pattern(0, 300));
         // The stand-in ends a launch at the third poll.
-        assert!(counts().unwrap().launches <= 100);
+        assert!(counts().unwrap().launches <= 101);
     });
 }
 

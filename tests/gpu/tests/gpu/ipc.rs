@@ -8,24 +8,24 @@ use uct::gpu::cuda::IPC;
 use crate::process::{Peer, alone, pair};
 use crate::rig::{Op, Rig, awkward_blocks, block, open, pattern};
 
-fn connect(peer: &Peer, settings: &[(&str, &str)]) -> Rig {
+pub fn connect(peer: &Peer, settings: &[(&str, &str)]) -> Rig {
     Rig::new(open(&IPC, settings).unwrap(), |own| peer.exchange(own))
 }
 
 /// Swaps the address and key of `memory` for those of the peer's.
-fn swap(peer: &Peer, rig: &Rig, memory: &Memory) -> (usize, Vec<u8>) {
+pub fn swap(peer: &Peer, rig: &Rig, memory: &Memory) -> (usize, Vec<u8>) {
     let address = peer.exchange(&memory.address().to_ne_bytes());
-    let key = peer.exchange(&rig.export(memory.address(), 1).unwrap());
+    let key = peer.exchange(&rig.export(memory.address(), memory.size()).unwrap());
     (usize::from_ne_bytes(address.try_into().unwrap()), key)
 }
 
-fn fetch(rig: &mut Rig, (remote, key): &(usize, Vec<u8>), len: usize) -> Vec<u8> {
+pub fn fetch(rig: &mut Rig, (remote, key): &(usize, Vec<u8>), len: usize) -> Vec<u8> {
     let local = Memory::new(Origin::Device, len);
     rig.run(Op::Get, key, &[block(&local, 0, *remote, len)]);
     local.to_vec()
 }
 
-fn assert_mappings(opens: u64, mapped: u64) {
+pub fn assert_mappings(opens: u64, mapped: u64) {
     if let Some(counts) = counts() {
         assert_eq!((counts.opens, counts.mapped), (opens, mapped));
     }
@@ -38,7 +38,7 @@ fn exports_only_what_can_be_shared_and_asks_the_driver_once() {
         for origin in Origin::ALL {
             let memory = Memory::new(origin, 1000);
             let key = rig.export(memory.address(), 1000);
-            if matches!(origin, Origin::Device | Origin::OwnContext) {
+            if Origin::SHAREABLE.contains(&origin) {
                 assert!(key.as_ref().is_ok_and(|key| key.len() <= 255));
                 assert_eq!(rig.export(memory.address() + 999, 1), key);
                 let beyond = rig.export(memory.address() + 1, 1 << 22);
@@ -186,7 +186,7 @@ fn bad_keys_and_ranges_are_refused_and_the_link_lives_on() {
         let good = block(&local, 0, *remote, 8);
 
         let own = rig.export(shared.address(), 1).unwrap();
-        for key in [&[], &key[1..], &[0; 112], &own[..]] {
+        for key in [&[], &key[1..], &[0; 120], &own[..]] {
             assert_eq!(rig.start(Op::Put, key, &[good]), Err(Status::InvalidKey));
         }
         let mut blank = key.clone();
@@ -225,9 +225,10 @@ fn exactly_one_of_two_processes_on_a_gpu_defers() {
         let mut defers = |local: &Memory| rig.iface().defers_to_peer(link, &key, local.address());
         let ours = defers(&shared);
         assert_eq!(peer.exchange(&[ours.into()]), [u8::from(!ours)]);
-        // The peer could not reach these.
-        for origin in [Origin::Host, Origin::Pinned, Origin::Managed, Origin::Pool] {
-            assert!(!defers(&Memory::new(origin, 8)), "{origin:?}");
+        // Only where the peer could reach the memory.
+        for origin in Origin::ALL {
+            let expected = ours && Origin::SHAREABLE.contains(&origin);
+            assert_eq!(defers(&Memory::new(origin, 8)), expected, "{origin:?}");
         }
         for other in 1..gpu_tests::devices() {
             assert!(!defers(&Memory::on(other, Origin::Device, 8)));

@@ -8,7 +8,10 @@ mod side;
 
 mod access;
 mod copy;
+mod dmabuf;
 mod ipc;
 mod messages;
 mod process;
 mod rig;
+mod sharing;
+mod vendors;

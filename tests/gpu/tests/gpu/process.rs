@@ -73,6 +73,10 @@ pub fn alone(variables: &[(&str, &str)], body: impl FnOnce()) {
 
 /// Runs `body` in two processes.
 pub fn pair(body: impl FnOnce(&Peer)) {
+    pair_with(&[], body);
+}
+
+pub fn pair_with(variables: &[(&str, &str)], body: impl FnOnce(&Peer)) {
     if let Ok(role) = env::var(ROLE) {
         let socket = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
         let first = role == "first";
@@ -80,7 +84,7 @@ pub fn pair(body: impl FnOnce(&Peer)) {
     }
     let (one, other) = UnixStream::pair().unwrap();
     let ends = [("first", one), ("second", other)];
-    join(ends.map(|(role, end)| spawn(role, &[], OwnedFd::from(end).into())));
+    join(ends.map(|(role, end)| spawn(role, variables, OwnedFd::from(end).into())));
 }
 
 fn spawn(role: &str, variables: &[(&str, &str)], input: Stdio) -> Child {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpu_tests::{LIBRARY_SETTING, Memory};
+use gpu_tests::{LIBRARY_SETTING, Memory, Vendor};
 use ucs::{Status, config::Settings};
 use uct::{
     Block, Component, Flow, Iface, IfaceId, Link, MemoryDomain, MemoryType, Message, Sent, Sink,
@@ -18,6 +18,19 @@ pub fn open(component: &Component, more: &[(&str, &str)]) -> ucs::Result<Arc<dyn
         settings.set(key, value);
     }
     (component.open)(&settings)
+}
+
+/// Opens a vendor's `copy` or `ipc` transport. The keys of `more` lack the vendor's prefix.
+pub fn open_for(vendor: Vendor, kind: &str, more: &[(&str, &str)]) -> Arc<dyn MemoryDomain> {
+    let name = format!("{}_{kind}", vendor.name());
+    let component = uct::registry::COMPONENTS.iter().find(|it| it.name == name);
+    let mut settings = vec![vendor.driver()];
+    settings.extend(
+        more.iter()
+            .map(|&(key, value)| (vendor.setting(key), value)),
+    );
+    let settings = Vec::from_iter(settings.iter().map(|(key, value)| (&**key, *value)));
+    open(component.unwrap(), &settings).unwrap()
 }
 
 /// Bytes that differ for each seed and each place.

@@ -2,13 +2,20 @@
 
 use std::sync::Arc;
 
-use gpu_tests::{LIBRARY_SETTING, Memory, Origin};
+use gpu_tests::{LIBRARY_SETTING, Memory, Origin, Vendor};
 use ucp::{Address, Completion, Config, Context, Endpoint, External, Request, Worker};
 
 use crate::process::{Peer, alone, pair, until};
 
 /// Makes `name::shm` and so on from each `fn name(side: &Side)`.
 macro_rules! on_every_route {
+    (@vendor $(#[$attribute:meta])* $name:ident $route:ident $vendor:ident $messages:literal) => {
+        #[test]
+        $(#[$attribute])*
+        fn $route() {
+            Side::through(gpu_tests::Vendor::$vendor, $messages, super::$name);
+        }
+    };
     ($(#[$attribute:meta])* $name:ident) => {
         mod $name {
             use crate::side::Side;
@@ -42,6 +49,11 @@ macro_rules! on_every_route {
             fn tcp_with_ipc() {
                 Side::between_processes(&[("TLS", "tcp,cuda")], super::$name);
             }
+
+            on_every_route!(@vendor $(#[$attribute])* $name musa Musa "sm");
+            on_every_route!(@vendor $(#[$attribute])* $name supa Supa "sm");
+            on_every_route!(@vendor $(#[$attribute])* $name supa_sudrv_tcp Sudrv "tcp");
+            on_every_route!(@vendor $(#[$attribute])* $name rocm Hip "sm");
         }
     };
     ($($name:ident),+ $(,)?) => {$(on_every_route!($name);)+};
@@ -74,6 +86,13 @@ impl<'a> Side<'a> {
             test(&side);
             side.barrier();
         });
+    }
+
+    /// Between processes that know only this vendor's GPUs.
+    pub fn through(vendor: Vendor, messages: &str, test: impl FnOnce(&Side)) {
+        let (transports, (setting, library)) = ([messages, vendor.name()], vendor.driver());
+        let settings = [("TLS", &*transports.join(",")), (&setting, library)];
+        Self::between_processes(&settings, test);
     }
 
     pub fn new(settings: &[(&str, &str)], peer: Option<&'a Peer>) -> Self {

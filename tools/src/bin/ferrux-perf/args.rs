@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use uct::MemoryType;
 
 use crate::case::{Case, Layer, Layout, Length, Memory, Side, Test};
+use crate::gpu::{Gpu, GpuArgs};
 use crate::values::{self, List};
 use crate::{compare, matching, startup};
 
@@ -143,7 +144,7 @@ pub struct TestArgs {
     /// The most operations outstanding; 0 is the test's default
     #[arg(short = 'O', value_name = "COUNT", default_value = "0", value_parser = values::count)]
     window: usize,
-    /// Memory for sending[,receiving]: host, cuda or cuda-managed
+    /// Memory for sending[,receiving]: host, cuda, cuda-managed, musa, supa or rocm
     #[arg(short = 'm', value_name = "TYPE", value_parser = values::memories)]
     memory: Option<[Memory; 2]>,
     /// Take host buffers from the heap, as most programs do, and not from the library
@@ -188,6 +189,9 @@ pub struct TestArgs {
     /// Tell the library the buffers' memory type, so that it need not look
     #[arg(short = 'z')]
     known_memory: bool,
+    /// Follow each put with a notice to its target, which then need not poll its memory
+    #[arg(long = "write_with_imm")]
+    notify: bool,
     /// The transport, for a transport-level test
     #[arg(short = 'x', value_name = "NAME")]
     transport: Option<String>,
@@ -207,9 +211,15 @@ pub struct TestArgs {
     _flow_window: Option<u32>,
     #[arg(short = 'B', short_aliases = ['N', 'X', 'q'], hide = true)]
     _other: bool,
+    #[command(flatten)]
+    gpu: GpuArgs,
 }
 
 impl TestArgs {
+    pub fn gpu(&self) -> Result<Option<Gpu>> {
+        self.gpu.choice(self.memory)
+    }
+
     /// One checked case for each size and number of threads.
     pub fn cases(&self, local: bool) -> Result<Vec<Case>> {
         let default = (local || self.sweep.is_some()).then_some(Test::TagLat);
@@ -222,7 +232,7 @@ impl TestArgs {
         let mut cases = Vec::new();
         for pieces in shapes {
             for &threads in &self.threads {
-                let case = self.case(test, pieces.clone(), threads);
+                let case = self.case(test, pieces.clone(), threads, self.gpu()?);
                 case.check()?;
                 cases.push(case);
             }
@@ -230,7 +240,7 @@ impl TestArgs {
         Ok(cases)
     }
 
-    fn case(&self, test: Test, pieces: Vec<usize>, threads: usize) -> Case {
+    fn case(&self, test: Test, pieces: Vec<usize>, threads: usize, gpu: Option<Gpu>) -> Case {
         let list = test.operation().is_list();
         let layouts = match (self.layout, test.layer()) {
             (Some(layouts), _) if !list => layouts,
@@ -238,7 +248,8 @@ impl TestArgs {
             _ if list => [Layout::Iov; 2],
             _ => [Layout::Contig; 2],
         };
-        let memories = self.memory.unwrap_or([Memory(MemoryType::Host); 2]);
+        let usual = (gpu.as_ref()).map_or(Memory(MemoryType::Host), |gpu| gpu.memory);
+        let memories = self.memory.unwrap_or([usual; 2]);
         let side = |index: usize| Side {
             memory: memories[index],
             layout: layouts[index],
@@ -278,6 +289,8 @@ impl TestArgs {
             known_memory: self.known_memory,
             heap: self.heap,
             verify: self.verify,
+            notify: self.notify,
+            gpu,
         }
     }
 }

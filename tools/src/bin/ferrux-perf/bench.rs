@@ -122,14 +122,10 @@ impl Course<'_> {
     }
 
     fn pass(&self, bench: &mut dyn Bench, iterations: u64, meter: &mut Meter<'_>) -> Result<()> {
-        if self.is_marked() {
+        if self.case.is_marked() {
             (0..self.case.slots()).try_for_each(|slot| bench.buffers().recv.set_mark(slot, 0))?;
         }
         bench.pass(iterations, meter)
-    }
-
-    fn is_marked(&self) -> bool {
-        self.case.test.is_ping_pong() && self.case.test.operation() == Operation::Put
     }
 
     /// Whether this side has messages for the peer, and whether the peer has some for it.
@@ -179,7 +175,7 @@ impl Course<'_> {
         } else {
             &buffers.recv
         };
-        let len = self.case.size() - usize::from(self.is_marked());
+        let len = self.case.size() - usize::from(self.case.is_marked());
         self.seeds(peer, first, iterations)
             .try_for_each(|(slot, seed)| {
                 let number = if self.case.verify {

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use ucp::raw::MAX_ACTIVE_HEADER;
 use uct::MemoryType;
 
+use crate::gpu::Gpu;
+
 pub const MAX_PIECES: usize = 1 << 20;
 pub const MAX_THREADS: usize = 256;
 const MAX_WINDOW: u64 = 1 << 20;
@@ -23,6 +25,8 @@ pub enum Operation {
     Active,
     Stream,
     Put,
+    /// What a put test does under `--write_with_imm`.
+    PutNotify,
     Get,
     PutList,
     GetList,
@@ -49,7 +53,7 @@ impl Operation {
     /// Whether the peer's program takes part in it.
     pub fn is_message(self) -> bool {
         use Operation::*;
-        matches!(self, Tag | TagSync | Active | Stream)
+        matches!(self, Tag | TagSync | Active | Stream | PutNotify)
     }
 }
 
@@ -215,9 +219,32 @@ pub struct Case {
     pub known_memory: bool,
     pub heap: bool,
     pub verify: bool,
+    pub notify: bool,
+    pub gpu: Option<Gpu>,
 }
 
 impl Case {
+    /// Moves this side's device buffers to a GPU, or all its buffers if none is on a device.
+    pub fn use_gpu(&mut self, gpu: Gpu) {
+        let all = self.is_on_host();
+        for side in [&mut self.send, &mut self.recv] {
+            let vendor = crate::gpu::vendor(side.memory.0);
+            if all || ![gpu.memory.0.name(), MemoryType::Host.name()].contains(&vendor) {
+                side.memory = gpu.memory;
+            }
+        }
+        self.gpu = Some(gpu);
+    }
+
+    fn is_on_host(&self) -> bool {
+        [self.send, self.recv].map(|side| side.memory.0) == [MemoryType::Host; 2]
+    }
+
+    /// Whether each side polls the last byte of its buffer, to see a put arrive.
+    pub fn is_marked(&self) -> bool {
+        self.test.is_ping_pong() && self.test.operation() == Operation::Put && !self.notify
+    }
+
     /// The length of one message.
     pub fn size(&self) -> usize {
         self.pieces.iter().copied().fold(0, usize::saturating_add)
@@ -244,9 +271,17 @@ impl Case {
         let (name, operation) = (self.test.name(), self.test.operation());
         let layouts = [self.send.layout, self.recv.layout];
         let layouts_in = |allowed: &[Layout]| layouts.iter().all(|it| allowed.contains(it));
-        let on_host = [self.send, self.recv].map(|side| side.memory.0) == [MemoryType::Host; 2];
+        let on_host = self.is_on_host();
         let least = usize::from(operation == Operation::Stream || !operation.is_message());
         ensure!(self.size() >= least, "{name} needs a size of 1 or more");
+        ensure!(
+            on_host || !self.is_marked(),
+            "{name} would poll device memory from the CPU; use -t ucp_put_lat --write_with_imm"
+        );
+        ensure!(
+            !self.notify || matches!(self.test, Test::UcpPutLat | Test::UcpPutBw),
+            "--write_with_imm is for ucp_put_lat and ucp_put_bw"
+        );
 
         if self.test.layer() == Layer::Uct {
             ensure!(

@@ -6,6 +6,7 @@ mod bench;
 mod case;
 mod compare;
 mod control;
+mod gpu;
 mod matching;
 mod meter;
 mod peer;
@@ -107,7 +108,7 @@ fn drive(cli: &Cli, plan: &Plan, session: &Session<'_>) -> Result<()> {
 
 fn server(cli: &Cli) -> Result<()> {
     let (settings, args) = (settings()?, &cli.peer);
-    let cpus = args.cpus.as_deref().unwrap_or_default();
+    let (cpus, gpu) = (args.cpus.as_deref().unwrap_or_default(), cli.test.gpu()?);
     peer::pin(cpus)?;
     let control = peer::accept(args)?;
     let session = Session {
@@ -118,13 +119,17 @@ fn server(cli: &Cli) -> Result<()> {
         cpus,
         loopback_only: args.local_peer,
     };
-    serve(&control, &session).map_err(|error| control.fail(error))
+    serve(&control, &session, gpu).map_err(|error| control.fail(error))
 }
 
-fn serve(control: &Control, session: &Session<'_>) -> Result<()> {
+/// The server's own GPU flags take the place of the client's, since its devices differ.
+fn serve(control: &Control, session: &Session<'_>, gpu: Option<gpu::Gpu>) -> Result<()> {
     loop {
         match control.recv()? {
-            Frame::Run(case) => {
+            Frame::Run(mut case) => {
+                if let Some(gpu) = &gpu {
+                    case.use_gpu(gpu.clone());
+                }
                 say!(
                     "Running {} with size {}",
                     case.test.name(),

@@ -47,6 +47,7 @@ impl Bench for ProtocolBench<'_> {
         match operation {
             Operation::Tag => self.run(Operation::Tag, iterations, meter),
             Operation::Active => self.run(Operation::Active, iterations, meter),
+            Operation::Put if self.case.notify => self.run(Operation::PutNotify, iterations, meter),
             Operation::Put => self.run(Operation::Put, iterations, meter),
             _ => self.run(operation, iterations, meter),
         }?;

@@ -41,6 +41,9 @@ impl Session<'_> {
         if case.transport.is_some() {
             settings.set("TLS", "all");
         }
+        if let Some(gpu) = &case.gpu {
+            gpu.configure(&mut settings);
+        }
         if self.loopback_only {
             settings.set("NET_DEVICES", "lo");
         } else if let Some(device) = case.device.as_ref().filter(|&name| name != "memory") {

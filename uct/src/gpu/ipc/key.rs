@@ -4,79 +4,104 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use ucs::Status;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::lender::Lender;
 use crate::gpu::device::{Gpu, Uuid};
-use crate::gpu::driver::IpcHandle;
-use crate::gpu::region::Region;
+use crate::gpu::driver::Roomy;
+use crate::gpu::extent::{Extent, Part, Source};
+use crate::gpu::self_test::Feature;
 
 /// Nothing tells of a freed allocation, so the cache starts over at this size.
 const MAX_EXPORTS: usize = 4096;
 
-/// Describes a whole allocation. It never leaves the host, so it has the host's byte order.
+/// Describes whole allocations. It never leaves the host, so it has the host's byte order.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Key {
     pub process: u64,
-    /// Tells the allocation from an earlier one at the same address.
-    pub id: u64,
-    pub start: u64,
-    pub len: u64,
+    pub whole: Part,
     pub gpu: Uuid,
+    /// The driver's handle for plain memory, and otherwise the [`Lender`]'s ticket.
     pub handle: [u8; 64],
+    /// One of the constants below.
+    pub source: u64,
 }
 
-/// The keys that this process has made, by the address of their allocations.
+impl Key {
+    pub const PLAIN: u64 = 0;
+    pub const VIRTUAL: u64 = 1;
+    pub const POOL: u64 = 2;
+}
+
+/// Makes this process's keys.
 pub struct Exports {
     gpu: &'static Gpu,
     process: u64,
-    keys: Mutex<HashMap<usize, Key>>,
+    /// The driver's answers for plain memory, by address, with the id of the allocation.
+    handles: Mutex<HashMap<u64, (u64, Result<[u8; 64], Status>)>>,
+    lender: OnceLock<Option<Lender>>,
 }
 
 impl Exports {
     pub fn new(gpu: &'static Gpu, process: u64) -> Self {
-        let keys = Mutex::default();
-        Self { gpu, process, keys }
+        Self {
+            gpu,
+            process,
+            handles: Mutex::default(),
+            lender: OnceLock::new(),
+        }
     }
 
     pub fn key(&self, address: usize, len: usize) -> Result<Key, Status> {
-        let region = Region::of(self.gpu, address);
-        if !region.is_shareable() {
+        let extent = Extent::of(self.gpu, address, len)?;
+        let device = self.gpu.device(extent.region.ordinal)?;
+        if !extent.shareable || device.offers(Feature::Ipc).is_err() {
             return Err(Status::Unsupported);
         }
-        if !region.holds(address, len) {
-            return Err(Status::OutOfRange);
+        let (source, handle) = match extent.source {
+            Source::Plain => (Key::PLAIN, self.handle(&extent)?),
+            Source::Virtual => (Key::VIRTUAL, self.lender()?.ticket(extent.whole)),
+            Source::Pool(_) => (Key::POOL, self.lender()?.ticket(extent.whole)),
+        };
+        Ok(Key {
+            process: self.process,
+            whole: extent.whole,
+            gpu: device.uuid,
+            handle,
+            source,
+        })
+    }
+
+    fn lender(&self) -> Result<&Lender, Status> {
+        let warn = |why: &_| ucs::warn!("{why}; it will cross through the host");
+        let start = || Lender::start(self.gpu).inspect_err(warn).ok();
+        (self.lender.get_or_init(start).as_ref()).ok_or(Status::Unsupported)
+    }
+
+    fn handle(&self, extent: &Extent) -> Result<[u8; 64], Status> {
+        let (Part { id, start, .. }, mut handles) = (extent.whole, self.handles.lock());
+        if let Some(&(_, handle)) = handles.get(&start).filter(|known| known.0 == id) {
+            return handle;
         }
-        let mut keys = self.keys.lock();
-        if let Some(key) = keys.get(&region.start).filter(|key| key.id == region.id) {
-            return Ok(*key);
+        if handles.len() == MAX_EXPORTS {
+            handles.clear();
         }
-        let key = self.make(&region)?;
-        if keys.len() == MAX_EXPORTS {
-            keys.clear();
-        }
-        keys.insert(region.start, key);
-        Ok(key)
+        let handle = self.ask_driver(extent);
+        handles.insert(start, (id, handle));
+        handle
     }
 
     #[cold]
-    fn make(&self, region: &Region) -> Result<Key, Status> {
-        let (driver, mut handle) = (&self.gpu.driver, IpcHandle([0; 64]));
-        // SAFETY: a context lives as long as its memory, and the call only writes its result.
-        unsafe {
-            let _entered = driver.enter(region.context)?;
-            (driver.ipc_export)(&mut handle, region.start).check()?;
-        }
-        Ok(Key {
-            process: self.process,
-            id: region.id,
-            start: region.start as u64,
-            len: region.len as u64,
-            gpu: self.gpu.device(region.ordinal)?.uuid,
-            handle: handle.0,
-        })
+    fn ask_driver(&self, Extent { region, .. }: &Extent) -> Result<[u8; 64], Status> {
+        let (_entered, mut room) = (region.enter(self.gpu)?, Roomy::default());
+        // SAFETY: the call only writes its result.
+        unsafe { self.gpu.driver.ipc_export(&mut room, region.start) }
+            .or(Err(Status::Unsupported))?;
+        Ok(std::array::from_fn(|at| room.as_bytes()[at]))
     }
 }

@@ -3,24 +3,31 @@
 // Implements the interface's unsafe methods.
 #![allow(unsafe_code)]
 
+mod cache;
 mod key;
-mod mappings;
+mod lender;
+mod mapping;
 
 use std::hash::{BuildHasher, RandomState};
+use std::process;
 use std::sync::{Arc, LazyLock};
-use std::{fs, process};
 
 use parking_lot::Mutex;
 use ucs::slab::Slab;
-use ucs::{Error, Result, Status};
+use ucs::{Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::cache::{Cache, Limits};
 use self::key::{Exports, Key};
-use self::mappings::Mappings;
-pub use self::mappings::{Limits, Mapping};
+pub use self::mapping::Mapping;
+use super::Vendor;
+use super::config::GpuConfig;
 use super::copier::{Copier, Direction, Job, Remote, filled};
 use super::device::Gpu;
+use super::extent::Extent;
 use super::region::Region;
+use super::self_test::Feature;
+use crate::host::Host;
 use crate::{
     Activity, Attr, Caps, Cost, Iface, IfaceEnv, Link, MemoryDomain, MemoryType, MemoryTypes, Rest,
     Scope, Sent, Sink, Transfer,
@@ -35,7 +42,7 @@ const COST: Cost = Cost {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Address {
-    boot_id: [u8; 32],
+    host: Host,
     /// Random, since process ids repeat across containers.
     process: u64,
 }
@@ -43,35 +50,33 @@ struct Address {
 impl Address {
     fn own() -> Result<Self> {
         static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-        let text =
-            fs::read(BOOT_ID).map_err(|cause| Error::os(format!("read {BOOT_ID}"), cause))?;
-        let mut digits = text.into_iter().filter(u8::is_ascii_hexdigit);
         Ok(Self {
-            boot_id: std::array::from_fn(|_| digits.next().unwrap_or(0)),
+            host: Host::this()?,
             // A forked child has the same seed.
             process: SEED.hash_one(process::id()),
         })
     }
 }
 
-pub struct Domain {
+pub fn open(vendor: &'static Vendor, config: &GpuConfig) -> Result<Arc<dyn MemoryDomain>> {
+    let (gpu, address) = (Gpu::load(vendor, config)?, Address::own()?);
+    let limits = Limits {
+        regions: config.max_regions.get(),
+        bytes: config.max_size.bytes(),
+    };
+    Ok(Arc::new(Domain {
+        gpu,
+        address,
+        exports: Exports::new(gpu, address.process),
+        mappings: Mutex::new(Cache::new(limits)),
+    }))
+}
+
+struct Domain {
     gpu: &'static Gpu,
     address: Address,
     exports: Exports,
-    mappings: Mutex<Mappings>,
-}
-
-impl Domain {
-    pub fn new(gpu: &'static Gpu, limits: Limits) -> Result<Self> {
-        let address = Address::own()?;
-        Ok(Self {
-            gpu,
-            address,
-            exports: Exports::new(gpu, address.process),
-            mappings: Mutex::new(Mappings::new(limits)),
-        })
-    }
+    mappings: Mutex<Cache>,
 }
 
 impl MemoryDomain for Domain {
@@ -103,10 +108,7 @@ struct IpcIface {
 impl IpcIface {
     fn peer(&self, address: &[u8]) -> Result<u64> {
         let peer = Address::read_from_bytes(address).map_err(|_| Status::InvalidAddress)?;
-        if peer.boot_id != self.domain.address.boot_id {
-            let reason = "the peer is on another host";
-            return Err(Error::new(Status::Unreachable, reason));
-        }
+        self.domain.address.host.check_same(peer.host)?;
         Ok(peer.process)
     }
 
@@ -135,14 +137,14 @@ impl IpcIface {
             true => gpu.usual_device(Some(&key.gpu))?,
             false => gpu.device(local.ordinal)?,
         };
+        (device.offers(Feature::Ipc)).or(Err(Status::Unsupported))?;
         let mut blocks = filled(&transfer);
         let (inside, remote) = if key.process == self.domain.address.process {
             // The driver does not map a process's own memory.
-            let region = Region::of(gpu, key.start as usize);
-            if !region.is_shareable() || region.id != key.id {
-                return Err(Status::InvalidKey);
-            }
-            let inside = blocks.all(|block| region.holds(block.remote as usize, block.len));
+            let extent = Extent::of(gpu, key.whole.start as usize, key.whole.len as usize);
+            let extent = extent.ok().filter(|it| it.whole.id == key.whole.id);
+            let Extent { region, whole, .. } = extent.ok_or(Status::InvalidKey)?;
+            let inside = blocks.all(|block| whole.holds(block.remote, block.len));
             (inside, Remote::Here(region))
         } else {
             let mapping = self.domain.mappings.lock().get(device, &key)?;
@@ -220,8 +222,8 @@ impl Iface for IpcIface {
         let Domain { gpu, address, .. } = &*self.domain;
         self.key(link, key).is_ok_and(|key| {
             key.process < address.process && {
-                let local = Region::of(gpu, local);
-                let device = local.is_shareable().then(|| gpu.device(local.ordinal));
+                let local = Extent::of(gpu, local, 1).ok().filter(|it| it.shareable);
+                let device = local.map(|it| gpu.device(it.region.ordinal));
                 matches!(device, Some(Ok(device)) if device.uuid == key.gpu)
             }
         })

@@ -46,10 +46,9 @@ pub struct Buffer {
 impl Buffer {
     fn new(context: &Arc<Context>, case: &Case, side: Side) -> Result<Self> {
         let (memory, scattered) = (side.memory.0, side.layout == Layout::Iov);
-        ensure!(
-            context.memory_types().contains(memory),
-            "{memory} memory is not available; `ferrux-info -d` says why"
-        );
+        if memory != MemoryType::Host {
+            crate::gpu::domain(context, memory)?;
+        }
         let span = if scattered { case.span() } else { case.size() };
         let len = (span * case.slots()).max(1);
         let mut heap = Vec::new();
@@ -64,6 +63,9 @@ impl Buffer {
         };
         let region =
             region.with_context(|| format!("cannot get {len} bytes of {memory} memory"))?;
+        if let Some(gpu) = &case.gpu {
+            gpu.check_buffer(context, memory, region.range())?;
+        }
 
         let whole = [case.size()];
         let lengths = if scattered { &case.pieces[..] } else { &whole };

@@ -70,6 +70,7 @@ pub struct ProtocolPort {
     lock: Option<Mutex<()>>,
     header: Vec<u8>,
     case: Case,
+    /// The length of each message that arrives.
     size: usize,
     alarm: Arc<Alarm>,
     heard: Option<u64>,
@@ -90,7 +91,8 @@ impl ProtocolPort {
             lock: case.locked.then(Mutex::default),
             header: (0..case.header).map(|index| index as u8).collect(),
             case: case.clone(),
-            size: case.size(),
+            // A put's notice is empty.
+            size: case.size() * usize::from(!case.notify),
             alarm: alarm.clone(),
             heard: None,
             tally: Tally::default(),
@@ -154,7 +156,9 @@ impl ProtocolPort {
             }
         };
         let memory = self.buffers.send.memory;
-        let choice = self.engine.choice(endpoint, operation, memory, self.size)?;
+        let choice = self
+            .engine
+            .choice(endpoint, operation, memory, self.case.size())?;
         Ok((choice.protocol, choice.transport))
     }
 
@@ -180,6 +184,11 @@ impl ProtocolPort {
                 }
                 Operation::Stream => engine!(self.stream_send(endpoint, data, SEND)),
                 Operation::Put => engine!(self.put(endpoint, data, remote(), key, options, SEND)),
+                Operation::PutNotify => {
+                    let mut options = options;
+                    options.notify = Some(tag);
+                    engine!(self.put(endpoint, data, remote(), key, options, SEND))
+                }
                 Operation::Get => engine!(self.get(endpoint, data, remote(), key, SEND)),
                 Operation::PutList => {
                     engine!(self.put_list(endpoint, list(), hint, key, options, SEND))
