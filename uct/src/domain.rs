@@ -10,7 +10,7 @@ use std::{fmt, sync::Arc};
 use ucs::config::{Settings, TableInfo};
 use ucs::{Result, Status};
 
-use crate::{Card, Cost, Exposure, Iface, MemoryType, MemoryTypes, Registrar, Registration};
+use crate::{Card, Cost, Exposure, Iface, MemoryType, MemoryTypes, Registrar, Registration, RunningCopy};
 
 /// The most real thing that a transport has run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,6 +174,14 @@ pub trait MemoryDomain: Send + Sync {
     /// # Safety
     /// `source` must be readable and `target` writable for `len` bytes, without overlap.
     unsafe fn copy(&self, _target: usize, _source: usize, _len: usize) -> Result<(), Status> {
+        Err(Status::Unsupported)
+    }
+
+    /// Starts a [`copy`](Self::copy) that has device memory at one end at least.
+    ///
+    /// # Safety
+    /// As for `copy`, until the result is dropped.
+    unsafe fn start_copy(&self, _target: usize, _source: usize, _len: usize) -> Result<RunningCopy, Status> {
         Err(Status::Unsupported)
     }
 }

@@ -8,8 +8,9 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use ucs::Status;
-use uct::{Block, MemoryType};
+use uct::{Block, MemoryType, RunningCopy};
 
+use super::direct::Direction;
 use super::{Context, Data, Iov, Packer};
 
 #[derive(Clone, Copy, Debug)]
@@ -339,6 +340,28 @@ impl Cursor {
         }
         Ok(filled)
     }
+
+    /// Starts a copy between `host` and the next `len` bytes, if those are one range on a device.
+    /// Does not advance.
+    ///
+    /// # Safety
+    /// `host` must have room for them. It and the buffer must be left alone until the copy ends.
+    pub unsafe fn start_copy(
+        &mut self,
+        context: &Context,
+        direction: Direction,
+        host: usize,
+        len: usize,
+    ) -> Option<RunningCopy> {
+        let device = context.device(self.memory).ok()?;
+        let run = self.run(len).filter(|run| run.len == len)?;
+        let (target, source) = match direction {
+            Direction::Get => (host, run.address),
+            Direction::Put => (run.address, host),
+        };
+        // SAFETY: the caller's promise, and that of `new`.
+        unsafe { device.start_copy(target, source, len) }.ok()
+    }
 }
 
 /// `ptr::copy`, without a call for the sizes whose rate matters most.
@@ -388,59 +411,5 @@ impl Context {
             }
         }
         Ok(())
-    }
-}
-
-/// Host memory that bytes pass through when the CPU cannot reach them in place.
-pub(super) struct Stage {
-    store: Store,
-    /// The part that holds bytes.
-    pub start: usize,
-    pub end: usize,
-}
-
-enum Store {
-    Heap(Box<[u8]>),
-    Pinned(Box<dyn uct::Allocation>),
-}
-
-impl Stage {
-    /// Small enough to stay in the cache.
-    const HEAP: usize = 64 << 10;
-    /// Large enough to hide the cost of starting a device copy.
-    const PINNED: usize = 1 << 20;
-    /// Every stage holds at least this much.
-    pub const MIN: usize = Self::HEAP;
-
-    pub fn new(context: &Context, memory: MemoryType) -> Self {
-        let device = context.device(memory).ok();
-        let store = match device.and_then(|it| it.allocate(MemoryType::Host, Self::PINNED).ok()) {
-            Some(pinned) => Store::Pinned(pinned),
-            None => Store::Heap(vec![0; Self::HEAP].into()),
-        };
-        Self {
-            store,
-            start: 0,
-            end: 0,
-        }
-    }
-
-    pub fn is_pinned(&self) -> bool {
-        matches!(self.store, Store::Pinned(_))
-    }
-
-    pub fn all(&mut self) -> &mut [u8] {
-        match &mut self.store {
-            Store::Heap(bytes) => bytes,
-            // SAFETY: the allocation is zeroed host memory of this length, and only ours.
-            Store::Pinned(pinned) => unsafe {
-                slice::from_raw_parts_mut(pinned.address() as *mut u8, Self::PINNED)
-            },
-        }
-    }
-
-    pub fn bytes(&mut self) -> &[u8] {
-        let filled = self.start..self.end;
-        &self.all()[filled]
     }
 }

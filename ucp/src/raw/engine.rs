@@ -14,7 +14,7 @@ use ucs::{Result, Status};
 use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
 
 use super::admission::Admission;
-use super::cursor::Stage;
+use super::stage::Stage;
 use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
@@ -83,6 +83,8 @@ pub(super) enum Chore {
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
     Help(Key, wire::Help, Buffer),
     Cancel(Key, Status),
+    /// Wait for the device's copy out of this endpoint's stage.
+    Store(Key),
     /// Everything that this flush, fence or close waited for is over.
     Waited(Key),
 }
@@ -310,6 +312,7 @@ impl Engine {
                 self.core.pool.put(key);
             }
             Chore::Cancel(request, status) => self.abandon(request, status, true),
+            Chore::Store(endpoint) => self.core.finish_store(endpoint),
             Chore::Waited(request) => self.core.waited(request),
         }
     }

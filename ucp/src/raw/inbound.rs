@@ -5,9 +5,8 @@ use std::hint::cold_path;
 use ucs::{Status, slab::Key};
 use uct::{Burst, Flow, IfaceId, Link, MemoryType, Message, Sink};
 
-use super::cursor::Stage;
 use super::engine::{Chore, Core};
-use super::outbound::take_stage;
+use super::stage::Stage;
 use super::request::{Op, Request, Step, Verb};
 use super::wire::{self, id};
 
@@ -60,6 +59,7 @@ impl Core {
     }
 
     fn feed(&mut self, from: Key, mut bytes: &[u8]) -> Result<Flow, Status> {
+        self.store_behind(from);
         let inbound = &mut self.endpoints[from].inbound;
         inbound.left = inbound
             .left
@@ -69,17 +69,20 @@ impl Core {
             Target::Request(key) => match self.requests.get_mut(key) {
                 Some(request) if request.cursor.memory() != MemoryType::Host => {
                     let memory = request.cursor.memory();
-                    let stage = || take_stage(&mut self.stages, &self.context, memory);
+                    let stage = || Stage::take(&mut self.stages, &self.context, memory);
                     let stage = inbound.stage.get_or_insert_with(stage);
                     loop {
-                        let end = stage.end;
-                        let room = &mut stage.all()[end..];
-                        let count = room.len().min(bytes.len());
+                        let room = stage.room();
+                        let (count, filled) = (room.len().min(bytes.len()), room.len() <= bytes.len());
                         room[..count].copy_from_slice(&bytes[..count]);
-                        (stage.end, bytes) = (end + count, &bytes[count..]);
-                        if stage.end == stage.all().len() || inbound.left == 0 {
-                            store(request, &self.context, stage.bytes());
-                            stage.end = 0;
+                        stage.extend(count);
+                        bytes = &bytes[count..];
+                        let last = inbound.left == 0 && bytes.is_empty();
+                        if !request.takes_payload() {
+                            stage.clear();
+                        } else if filled || last {
+                            let result = stage.store(&mut request.cursor, &self.context, last);
+                            request.note(result);
                         }
                         if bytes.is_empty() {
                             break;
@@ -100,6 +103,33 @@ impl Core {
         Ok(self.after_piece(from))
     }
 
+    /// Has the device empty one half of the stage while the next bytes arrive in the other.
+    #[inline]
+    fn store_behind(&mut self, from: Key) {
+        let Inbound { target, stage, .. } = &mut self.endpoints[from].inbound;
+        if let Some(stage) = stage.as_mut().filter(|stage| !stage.is_copying())
+            && let Target::Request(key) = *target
+            && let Some(request) = self.requests.get_mut(key)
+            && request.takes_payload()
+        {
+            stage.store_behind(&mut request.cursor, &self.context);
+            self.chores.extend(stage.is_copying().then_some(Chore::Store(from)));
+        }
+    }
+
+    pub fn finish_store(&mut self, from: Key) {
+        if let Some(Inbound { target, stage: Some(stage), .. }) =
+            self.endpoints.get_mut(from).map(|it| &mut it.inbound)
+        {
+            match *target {
+                Target::Request(key) if let Some(request) = self.requests.get_mut(key) => {
+                    stage.finish_store(&mut request.cursor)
+                }
+                _ => stage.clear(),
+            }
+        }
+    }
+
     fn after_piece(&mut self, from: Key) -> Flow {
         if self.endpoints[from].inbound.left > 0 {
             return Flow::Continue;
@@ -114,7 +144,7 @@ impl Core {
 
     pub fn end_payload(&mut self, from: Key) -> Target {
         let Inbound { target, stage, .. } = std::mem::take(&mut self.endpoints[from].inbound);
-        self.stages.extend(stage);
+        self.stages.extend(stage.map(Stage::idle));
         target
     }
 
@@ -335,6 +365,7 @@ impl Sink for Core {
 
     fn landing(&mut self, token: u64) -> Option<&mut [u8]> {
         let from = self.sender(token)?.1?;
+        self.store_behind(from);
         let endpoint = &mut self.endpoints[from];
         let Inbound {
             target,
@@ -342,11 +373,7 @@ impl Sink for Core {
             stage,
         } = &mut endpoint.inbound;
         let room = match *target {
-            Target::Request(_) if stage.is_some() => {
-                let stage = stage.as_mut()?;
-                let end = stage.end;
-                &mut stage.all()[end..]
-            }
+            Target::Request(_) if stage.is_some() => stage.as_mut()?.room(),
             Target::Request(key) => {
                 let request = self.requests.get_mut(key)?;
                 request.takes_payload().then_some(())?;
@@ -372,7 +399,7 @@ impl Sink for Core {
         inbound.left -= len;
         match (inbound.target, &mut inbound.stage) {
             (Target::Request(_), Some(stage)) => {
-                stage.end += len;
+                stage.extend(len);
                 let result = self.feed(from, &[]);
                 return self.or_fail(from, result);
             }

@@ -36,6 +36,7 @@ mod request;
 mod rma;
 mod select;
 mod shelf;
+mod stage;
 mod stop;
 mod stream;
 mod tag;

@@ -4,9 +4,10 @@
 //! them all, from any datatype and memory type.
 
 use ucs::{Status, slab::Key};
-use uct::{MemoryType, Scope, Sent};
+use uct::{Scope, Sent};
 
-use super::cursor::{Cursor, Stage};
+use super::cursor::Cursor;
+use super::stage::Stage;
 use super::endpoint::{Endpoint, Links, Phase, Route};
 use super::engine::{Chore, Core, Engine};
 use super::flush::Duty;
@@ -75,7 +76,7 @@ pub(super) struct Outgoing {
 impl Outgoing {
     /// The next bytes to offer: those in the stage, or else those in place.
     fn bytes<'a>(&'a mut self, cursor: &'a mut Cursor) -> &'a [u8] {
-        match self.stage.as_mut().filter(|stage| stage.start < stage.end) {
+        match self.stage.as_mut().filter(|stage| !stage.is_empty()) {
             Some(stage) => stage.bytes(),
             None => cursor.peek(self.left).unwrap_or_default(),
         }
@@ -83,8 +84,8 @@ impl Outgoing {
 
     fn consume(&mut self, cursor: &mut Cursor, count: usize) {
         self.left -= count;
-        match self.stage.as_mut().filter(|stage| stage.start < stage.end) {
-            Some(stage) => stage.start += count,
+        match self.stage.as_mut().filter(|stage| !stage.is_empty()) {
+            Some(stage) => stage.consume(cursor, count),
             None => cursor.advance(count),
         }
     }
@@ -98,33 +99,15 @@ impl Outgoing {
     ) -> Result<(), Status> {
         // A message that fits is promised to arrive whole, so it must be offered in one slice.
         let enough = if self.started { MIN_RUN } else { Stage::MIN }.min(self.left);
-        let staged = self
-            .stage
-            .as_ref()
-            .is_some_and(|stage| stage.start < stage.end);
-        if staged || self.bytes(cursor).len() >= enough {
-            return Ok(());
+        if self.stage.as_ref().is_none_or(Stage::is_empty) && self.bytes(cursor).len() < enough {
+            let take = || Stage::take(spare, context, cursor.memory());
+            (self.stage.get_or_insert_with(take)).load(cursor, context, self.left)?;
         }
-        let stage = self
-            .stage
-            .get_or_insert_with(|| take_stage(spare, context, cursor.memory()));
-        let room = stage.all();
-        let len = room.len().min(self.left);
-        let filled = cursor.read(context, &mut room[..len])?;
-        (stage.start, stage.end) = (0, filled);
+        if let Some(stage) = &mut self.stage {
+            stage.load_ahead(cursor, context, self.left);
+        }
         Ok(())
     }
-}
-
-/// An empty stage that suits a memory type.
-pub(super) fn take_stage(spare: &mut Vec<Stage>, context: &Context, memory: MemoryType) -> Stage {
-    let suitable = spare
-        .iter()
-        .position(|stage| stage.is_pinned() == (memory != MemoryType::Host));
-    let mut stage =
-        suitable.map_or_else(|| Stage::new(context, memory), |at| spare.swap_remove(at));
-    (stage.start, stage.end) = (0, 0);
-    stage
 }
 
 impl Endpoint {
@@ -197,7 +180,9 @@ impl Engine {
         let Some(route) = endpoint.route else {
             return false;
         };
-        match self.send_all(key, route) {
+        let sent = self.send_all(key, route);
+        self.core.finish_load(key);
+        match sent {
             Err(Stop::Blocked) => return true,
             Err(Stop::Broken(cause)) => {
                 // The peer's last messages may still be unread, so the link gets time to end.
@@ -457,12 +442,22 @@ impl Core {
     }
 
     fn drop_outgoing(&mut self, key: Key) {
-        self.stages.extend(
-            self.endpoints[key]
-                .outgoing
-                .take()
-                .and_then(|outgoing| outgoing.stage),
-        );
+        if let Some(stage) = self.endpoints[key].outgoing.take().and_then(|it| it.stage) {
+            self.stages.push(stage.idle());
+        }
+    }
+
+    /// Waits for the device's copy into an endpoint's stage.
+    #[inline]
+    fn finish_load(&mut self, key: Key) {
+        if let Some(outgoing) = (self.endpoints.get_mut(key)).and_then(|it| it.outgoing.as_mut())
+            && let Some(stage) = &mut outgoing.stage
+        {
+            match self.requests.get_mut(outgoing.request) {
+                Some(request) => stage.finish_load(&mut request.cursor),
+                None => self.drop_outgoing(key),
+            }
+        }
     }
 
     /// The transport has taken all of one of a request's messages.

@@ -6,7 +6,7 @@
 use uct::{Attr, Caps, Cost, MemoryType, Scope};
 
 use super::config::{ProtocolConfig, Scheme};
-use super::cursor::Stage;
+use super::stage::Stage;
 
 /// Bytes a second of a copy within one core's reach.
 const COPY_BANDWIDTH: f64 = 20e9;

@@ -14,7 +14,7 @@ use super::config::GpuConfig;
 use super::copier::{Copier, Direction, Job, Remote, filled};
 use super::device::{Device, Gpu};
 use super::extent::Extent;
-use super::memory::{self, Memory, Pin};
+use super::memory::{Memory, Pin, RunningCopy, copy_failed};
 use super::region::{Kind, Region};
 use super::self_test::Feature;
 use super::{Vendor, dmabuf};
@@ -141,10 +141,12 @@ impl MemoryDomain for Domain {
 
     unsafe fn copy(&self, target: usize, source: usize, len: usize) -> Result<(), Status> {
         // SAFETY: the caller's promise.
-        unsafe { memory::copy(self.gpu, target, source, len) }.map_err(|code| {
-            ucs::warn!("{}", self.gpu.driver.error("copy GPU memory", code));
-            code.into()
-        })
+        unsafe { self.start_copy(target, source, len) }?.wait()
+    }
+
+    unsafe fn start_copy(&self, target: usize, source: usize, len: usize) -> Result<RunningCopy, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { RunningCopy::start(self.gpu, target, source, len) }.map_err(|code| copy_failed(self.gpu, code))
     }
 }
 
@@ -223,6 +225,10 @@ impl Iface for CopyIface {
 
     fn progress(&mut self, sink: &mut dyn Sink) -> Activity {
         self.copier.progress(sink)
+    }
+
+    fn is_dormant(&self) -> bool {
+        self.copier.rest() == Rest::Idle
     }
 
     fn arm(&mut self) -> Rest {

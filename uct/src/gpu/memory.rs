@@ -1,12 +1,14 @@
-//! Allocation, pinning, and copies that wait for their end.
+//! Allocation, pinning, and single copies.
 
 // Calls the driver, and handles raw addresses.
 #![allow(unsafe_code)]
 
 use std::ptr;
 
+use ucs::Status;
+
 use super::device::{Device, Gpu};
-use super::driver::Code;
+use super::driver::{Code, Handle};
 use super::region::{Kind, Region};
 use crate::Allocation;
 
@@ -96,29 +98,60 @@ impl Drop for Pin {
     }
 }
 
-/// Copies between any two kinds of memory, and waits.
-///
-/// # Safety
-/// `source` must be readable and `target` writable for `len` bytes, without overlap.
-pub unsafe fn copy(
-    gpu: &'static Gpu,
-    target: usize,
-    source: usize,
-    len: usize,
-) -> Result<(), Code> {
-    if len == 0 {
-        return Ok(());
+/// A copy on a stream of its own. Dropping it waits for the end.
+pub struct RunningCopy(Option<(&'static Device, Handle)>);
+
+impl RunningCopy {
+    /// Starts a copy between any two kinds of memory.
+    ///
+    /// # Safety
+    /// `source` must be readable and `target` writable for `len` bytes, without overlap, until the
+    /// result is dropped.
+    pub(super) unsafe fn start(
+        gpu: &'static Gpu,
+        target: usize,
+        source: usize,
+        len: usize,
+    ) -> Result<Self, Code> {
+        if len == 0 {
+            return Ok(Self(None));
+        }
+        let mut ends = [target, source].into_iter().map(|end| Region::of(gpu, end));
+        let Some(region) = ends.find(|region| !region.kind.is_host()) else {
+            // SAFETY: the caller's promise, and both ends are host memory.
+            unsafe { ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, len) };
+            return Ok(Self(None));
+        };
+        let device = gpu.device(region.ordinal)?;
+        let (_entered, stream) = (device.enter()?, device.stream()?);
+        let running = Self(Some((device, stream)));
+        // SAFETY: the caller's promise.
+        unsafe { device.copy(target, source, len, stream) }.map(|()| running)
     }
-    let mut ends = [target, source].into_iter().map(|end| Region::of(gpu, end));
-    let Some(region) = ends.find(|region| !region.kind.is_host()) else {
-        // SAFETY: the caller's promise, and both ends are host memory.
-        unsafe { ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, len) };
-        return Ok(());
-    };
-    let device = gpu.device(region.ordinal)?;
-    let (_entered, stream) = (device.enter()?, device.stream()?);
-    // SAFETY: the caller's promise, which lasts until the wait is over.
-    let result = unsafe { device.copy(target, source, len, stream) }.and(device.wait(stream));
-    device.spare_streams.lock().push(stream);
-    result
+
+    /// Waits for the end, and says how it went.
+    pub fn wait(mut self) -> Result<(), Status> {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<(), Status> {
+        let Some((device, stream)) = self.0.take() else {
+            return Ok(());
+        };
+        let result = device.wait(stream);
+        device.spare_streams.lock().push(stream);
+        result.map_err(|code| copy_failed(device.gpu, code))
+    }
+}
+
+impl Drop for RunningCopy {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}
+
+#[cold]
+pub fn copy_failed(gpu: &Gpu, code: Code) -> Status {
+    ucs::warn!("{}", gpu.driver.error("copy GPU memory", code));
+    code.into()
 }

@@ -61,6 +61,7 @@ use std::ffi::CStr;
 use std::path::Path;
 
 pub use config::DeviceName;
+pub use memory::RunningCopy;
 
 use crate::{MemoryType, MemoryTypes};
 

@@ -8,12 +8,11 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ucs::Status;
-
 use super::device::Device;
 use super::driver::{Code, Handle};
 use super::gather::{Beacon, Kernel, Piece, Table};
 use super::ipc::Mapping;
+use super::memory::copy_failed;
 use crate::Sink;
 
 /// With fewer bytes, a launch costs more than the GPU loses by waiting for it.
@@ -245,10 +244,7 @@ impl Queue {
             && let Some(mut batch) = self.running.pop_front()
         {
             batch.note(outcome);
-            let result = batch.failure.map_or(Ok(()), |code| {
-                ucs::warn!("{}", device.driver().error("copy GPU memory", code));
-                Err(Status::from(code))
-            });
+            let result = (batch.failure).map_or(Ok(()), |code| Err(copy_failed(device.gpu, code)));
             count += batch.cookies.len();
             self.recycle(batch, |cookie| sink.completed(cookie, result));
         }

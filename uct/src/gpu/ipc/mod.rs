@@ -202,6 +202,10 @@ impl Iface for IpcIface {
         self.copier.progress(sink)
     }
 
+    fn is_dormant(&self) -> bool {
+        self.copier.rest() == Rest::Idle
+    }
+
     fn arm(&mut self) -> Rest {
         self.copier.rest()
     }
