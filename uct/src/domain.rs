@@ -85,6 +85,17 @@ pub struct DmaBuf {
     pub offset: u64,
 }
 
+/// A domain's offer to do short [copies](MemoryDomain::copy) for the one that serves a memory type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shortcut {
+    /// The type.
+    pub memory: MemoryType,
+    /// It refuses longer copies, and may refuse any.
+    pub longest: usize,
+    /// A copy to the host and one back, together.
+    pub out_and_in: Cost,
+}
+
 /// An opened transport: its devices, and the memory that it understands.
 pub trait MemoryDomain: Send + Sync {
     /// The devices that it uses, such as `memory` or `eth0`.
@@ -166,6 +177,11 @@ pub trait MemoryDomain: Send + Sync {
 
     /// The cost of [`copy`](Self::copy) between the host and the device.
     fn copy_cost(&self) -> Option<Cost> {
+        None
+    }
+
+    /// Present if [`copy`](Self::copy) should be tried before the memory's own domain.
+    fn shortcut(&self) -> Option<Shortcut> {
         None
     }
 

@@ -18,6 +18,7 @@ pub static COMPONENTS: &[&Component] = &[
     &crate::ib::cm::COMPONENT,
     &crate::gpu::cuda::COPY,
     &crate::gpu::cuda::IPC,
+    &crate::gpu::gdr::COMPONENT,
     &crate::gpu::rocm::COPY,
     &crate::gpu::rocm::IPC,
     &crate::gpu::musa::COPY,

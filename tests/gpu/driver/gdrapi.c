@@ -39,6 +39,8 @@ void *gdr_open(void)
     return faults && strstr(faults, "gdrdrv") ? NULL : &counts;
 }
 
+int gdr_close(void *gdr) { return gdr == &counts ? 0 : EINVAL; }
+
 int gdr_pin_buffer(void *gdr, uintptr_t address, size_t len, uint64_t token, uint32_t space, Handle *handle)
 {
     ALONE;

@@ -6,7 +6,7 @@ use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
 use ucs::{Error, Result, Status};
 use uct::registry::{COMPONENTS, is_opt_in};
-use uct::{Component, MemoryDomain, MemoryType, MemoryTypes};
+use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, Shortcut};
 
 use super::config::{ProtocolConfig, tables};
 use super::region::Regions;
@@ -29,6 +29,7 @@ pub struct Context {
     transports: Vec<Transport>,
     /// The domains that serve device memory. Without any, no pointer is ever looked up.
     devices: Vec<Arc<dyn MemoryDomain>>,
+    shortcuts: Vec<(Shortcut, Arc<dyn MemoryDomain>)>,
 }
 
 impl Context {
@@ -45,12 +46,14 @@ impl Context {
         let domains = transports
             .iter()
             .filter_map(|transport| transport.domain.clone().ok());
+        let shortcuts = (domains.clone()).filter_map(|domain| Some((domain.shortcut()?, domain)));
         let devices = domains.filter(|domain| domain.device_memory() != MemoryTypes::NONE);
         Ok(Arc::new(Self {
             id: u64::from_ne_bytes(uct::Worker::random()?),
             pool,
             regions: Regions::default(),
             devices: devices.collect(),
+            shortcuts: shortcuts.collect(),
             config,
             settings,
             transports,
@@ -97,6 +100,11 @@ impl Context {
         domains
             .find_map(|domain| domain.classify(address))
             .unwrap_or_default()
+    }
+
+    /// The domain to try first for short copies of this type of device memory.
+    pub(super) fn shortcut(&self, memory: MemoryType) -> Option<&(Shortcut, Arc<dyn MemoryDomain>)> {
+        self.shortcuts.iter().find(|it| it.0.memory == memory)
     }
 
     /// The domain that copies and allocates this type of device memory.

@@ -407,6 +407,9 @@ impl Context {
             match memory {
                 _ if len == 0 => {}
                 MemoryType::Host => ptr::copy(from as *const u8, to as *mut u8, len),
+                _ if let Some((shortcut, domain)) = self.shortcut(memory)
+                    && len <= shortcut.longest
+                    && domain.copy(to, from, len).is_ok() => {}
                 _ => self.device(memory)?.copy(to, from, len)?,
             }
         }

@@ -135,6 +135,8 @@ pub(super) struct Inputs {
     pub lanes: Vec<Attr>,
     /// The cost of copying each memory type to and from the host.
     pub staging: [Option<Cost>; TYPES],
+    /// The cost of both copies where short ones have a faster way.
+    pub shortcuts: [Option<Cost>; TYPES],
 }
 
 /// An endpoint's tables.
@@ -243,10 +245,15 @@ impl Inputs {
             fixed: self.hop(),
             ..eager
         };
-        if memory == MemoryType::Host {
-            vec![short, eager]
-        } else {
-            vec![eager]
+        match self.shortcuts[memory as usize] {
+            _ if memory == MemoryType::Host => vec![short, eager],
+            Some(copies) => {
+                let mut quick = self.carried(Protocol::Eager, [MemoryType::Host; 2], REQUEST_OVERHEAD);
+                quick.fixed += copies.overhead + copies.latency;
+                quick.per_byte += copies.bandwidth.recip();
+                vec![quick, eager]
+            }
+            None => vec![eager],
         }
     }
 
@@ -341,6 +348,7 @@ mod tests {
             messages: lane(Caps::MESSAGES | Caps::SHARED_MEMORY, 1e-7, 6e9),
             lanes: vec![lane(Caps::ONE_SIDED | Caps::CPU_COPIES, 1e-6, 10e9)],
             staging: [None; TYPES],
+            shortcuts: [None; TYPES],
         };
         Plan::new(inputs, &settings.read().unwrap())
     }

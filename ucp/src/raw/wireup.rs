@@ -263,6 +263,7 @@ impl Core {
             messages,
             lanes,
             staging,
+            shortcuts: by_type(|memory| Some(self.context.shortcut(memory)?.0.out_and_in)),
         }
     }
 

@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ucs::config::Ternary;
-use ucs::slab::Slab;
 use ucs::{Error, Result, Status};
 
 use super::config::GpuConfig;
@@ -15,6 +14,7 @@ use super::copier::{Copier, Direction, Job, Remote, filled};
 use super::device::{Device, Gpu};
 use super::extent::Extent;
 use super::memory::{Memory, Pin, RunningCopy, copy_failed};
+use super::own_links::OwnLinks;
 use super::region::{Kind, Region};
 use super::self_test::Feature;
 use super::{Vendor, dmabuf};
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Between pinned memory and a device.
-const ACROSS_THE_BUS: Cost = Cost {
+pub const ACROSS_THE_BUS: Cost = Cost {
     overhead: 3e-6,
     latency: 5e-6,
     bandwidth: 25e9,
@@ -67,8 +67,7 @@ impl MemoryDomain for Domain {
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
         Ok(Box::new(CopyIface {
             gpu: self.gpu,
-            worker: env.worker,
-            links: Slab::new(),
+            links: OwnLinks::new(env.worker),
             copier: Copier::default(),
         }))
     }
@@ -91,7 +90,7 @@ impl MemoryDomain for Domain {
         let device = self.gpu.device(region.ordinal).ok()?;
         Some(Placement {
             id: device.offers(Feature::Identity).is_ok().then_some(whole.id),
-            bounds: whole.start as usize..(whole.start + whole.len) as usize,
+            bounds: whole.addresses(),
             bus_id: device.bus_id,
         })
     }
@@ -152,8 +151,7 @@ impl MemoryDomain for Domain {
 
 struct CopyIface {
     gpu: &'static Gpu,
-    worker: u64,
-    links: Slab<()>,
+    links: OwnLinks,
     copier: Copier,
 }
 
@@ -166,7 +164,7 @@ impl CopyIface {
         direction: Direction,
         transfer: Transfer<'_>,
     ) -> Result<Sent, Status> {
-        self.links.get(link).ok_or(Status::Closed)?;
+        self.links.check(link)?;
         let Some(first) = filled(&transfer).next() else {
             return Ok(Sent::Done);
         };
@@ -200,27 +198,19 @@ impl Iface for CopyIface {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.worker.to_le_bytes().into()
+        self.links.address()
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {
-        match address.try_into().map(u64::from_le_bytes) {
-            Ok(worker) if worker == self.worker => Ok(ON_THE_DEVICE),
-            Ok(_) => Err(Error::new(
-                Status::Unreachable,
-                "the peer is another worker",
-            )),
-            Err(_) => Err(Status::InvalidAddress.into()),
-        }
+        self.links.reach(address).map(|()| ON_THE_DEVICE)
     }
 
     fn connect(&mut self, address: &[u8], _token: u64) -> Result<Link> {
-        self.reach(address)?;
-        Ok(self.links.insert(()))
+        self.links.connect(address)
     }
 
     fn close(&mut self, link: Link) {
-        self.links.remove(link);
+        self.links.close(link);
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> Activity {

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use ucs::Status;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -40,6 +41,10 @@ pub struct Part {
 }
 
 impl Part {
+    pub fn addresses(&self) -> Range<usize> {
+        self.start as usize..(self.start + self.len) as usize
+    }
+
     #[inline]
     pub fn holds(&self, address: u64, len: usize) -> bool {
         let offset = address.wrapping_sub(self.start);

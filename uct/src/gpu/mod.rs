@@ -12,7 +12,7 @@ macro_rules! transports {
     (#[doc = $title:literal] $name:literal, $prefix:literal, $evidence:expr) => {
         ucs::config_table! {
             #[doc = $title]
-            struct Config {
+            pub(super) struct Config {
                 prefix: $prefix,
                 parent: gpu: super::config::GpuConfig,
             }
@@ -48,9 +48,11 @@ mod dmabuf;
 mod driver;
 mod extent;
 mod gather;
+pub mod gdr;
 mod ipc;
 mod memory;
 pub mod musa;
+mod own_links;
 mod queue;
 mod region;
 pub mod rocm;

@@ -15,7 +15,7 @@ mod peers;
 mod tcp;
 mod waking;
 
-use gpu_tests::Vendor;
+use gpu_tests::{GDR_LIBRARY_SETTING, Vendor, gdr_stand_in};
 use harness::Subject;
 use uct::MemoryType::{self, Cuda, CudaManaged, Host, Musa, Rocm, Supa};
 
@@ -102,6 +102,7 @@ transports! {
     on_cuda_copy [] = gpu(Vendor::Cuda, "cuda_copy", Host, Cuda) => one_sided;
     on_cuda_ipc [] = gpu(Vendor::Cuda, "cuda_ipc", Cuda, Cuda) => neighbours one_sided;
     on_cuda_ipc_managed [] = gpu(Vendor::Cuda, "cuda_ipc", CudaManaged, Cuda) => neighbours one_sided;
+    on_gdr_copy [] = gpu(Vendor::Cuda, "gdr_copy", Host, Cuda).with(GDR_LIBRARY_SETTING, gdr_stand_in()) => one_sided;
     on_musa_copy [] = gpu(Vendor::Musa, "musa_copy", Host, Musa) => one_sided;
     on_musa_ipc [] = gpu(Vendor::Musa, "musa_ipc", Musa, Musa) => neighbours one_sided;
     on_supa_copy [] = gpu(Vendor::Supa, "supa_copy", Host, Supa) => one_sided;

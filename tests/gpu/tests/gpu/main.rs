@@ -9,6 +9,7 @@ mod side;
 mod access;
 mod copy;
 mod dmabuf;
+mod gdr;
 mod ipc;
 mod messages;
 mod process;

@@ -82,7 +82,7 @@ fn exchange_tags(side: &Side, unexpected: bool) {
     });
 }
 
-fn tags_cross_between_all_kinds(side: &Side) {
+pub fn tags_cross_between_all_kinds(side: &Side) {
     exchange_tags(side, false);
     exchange_tags(side, true);
 }
