@@ -154,8 +154,12 @@ pub trait MemoryDomain: Send + Sync {
         None
     }
 
-    /// Exports the pages of a range of device memory. After [`Status::Unsupported`], a card may try
-    /// to reach it as peer memory; any other error means that the settings forbid that.
+    /// Whether the settings forbid a card to reach its memory in any other way than as a DMA-BUF.
+    fn requires_dmabuf(&self) -> bool {
+        false
+    }
+
+    /// Exports the pages of a range of device memory.
     fn export_dmabuf(&self, _range: Range<usize>) -> Result<DmaBuf> {
         Err(Status::Unsupported.into())
     }

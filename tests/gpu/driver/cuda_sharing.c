@@ -259,7 +259,7 @@ int cuMemPoolImportPointer(uintptr_t *address, Backing *pool, IpcHandle *data)
 
 /* Other devices */
 
-/* The file is as long as the range, and holds none of its bytes. */
+/* The file is as long as the range, and holds only its address. */
 int cuMemGetHandleForAddressRange(int *file, uintptr_t at, size_t len, int type, uint64_t flags)
 {
     IN_CONTEXT;
@@ -270,7 +270,22 @@ int cuMemGetHandleForAddressRange(int *file, uintptr_t at, size_t len, int type,
     REQUIRE(len && at % page == 0 && len % page == 0 && find(at + len - page), INVALID_VALUE);
     REQUIRE(type == 1 && flags <= 1, INVALID_VALUE);
     *file = memfd_create(flags ? "dmabuf over PCIe" : "dmabuf", 0);
-    return ftruncate(*file, (off_t)len) ? OUT_OF_MEMORY : OK;
+    return ftruncate(*file, (off_t)len) || pwrite(*file, &at, sizeof at, 0) < 0 ? OUT_OF_MEMORY : OK;
+}
+
+/* What a network card sees of whole pages. It keeps showing them after they are freed. */
+char *standin_window(uintptr_t address, size_t len)
+{
+    LOCKED;
+    char *window = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (size_t done = 0, part; done < len; done += part) {
+        Region *region = find(address + done);
+        if (!region || region->kind >= MANAGED) return munmap(window, len), NULL;
+        size_t offset = address + done - region->address;
+        part = region->len - offset < len - done ? region->len - offset : len - done;
+        mmap(window + done, part, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, region->fd, (off_t)offset);
+    }
+    return window;
 }
 
 /* A descriptor of the plain device memory at `address`, and the offset of that address in it. */

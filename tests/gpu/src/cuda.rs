@@ -59,6 +59,12 @@ pub fn counts() -> Option<Counts> {
     Some(counts)
 }
 
+/// The stand-in's call that maps device memory for a stand-in network card.
+pub fn card_window() -> unsafe extern "C" fn(usize, usize) -> usize {
+    // SAFETY: it takes an address and a length.
+    *unsafe { DRIVER.get("standin_window") }.unwrap()
+}
+
 /// The number of GPUs.
 pub fn devices() -> usize {
     let mut count = 0;

@@ -7,7 +7,7 @@
 mod cuda;
 mod libraries;
 
-pub use cuda::{Counts, Memory, Origin, counts, current_context, devices, use_device};
+pub use cuda::{Counts, Memory, Origin, card_window, counts, current_context, devices, use_device};
 pub use libraries::{GdrCounts, Vendor, gdr_counts, gdr_stand_in, library, stand_in};
 
 /// The setting that must be given [`library`].

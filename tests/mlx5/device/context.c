@@ -174,18 +174,23 @@ int ibv_dealloc_pd(struct ibv_pd *verbs)
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, uint64_t iova,
                                 unsigned access)
 {
-    static uint32_t serial;
     unsigned writes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     bool writable = access & IBV_ACCESS_LOCAL_WRITE;
     if (!len || iova != (uintptr_t)address || (access & writes && !writable)) return refuse(EINVAL);
     size_t skew = (uintptr_t)address % getpagesize();
     if (madvise((char *)address - skew, len + skew, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ))
-        return refuse(EFAULT);
+        return add_peer_memory(pd, iova, len, access);
+    return add_region(pd, iova, len, access, address);
+}
 
+/* If `bytes` is not the address itself, it is in a mapping that the region takes over. */
+struct ibv_mr *add_region(struct ibv_pd *pd, uintptr_t address, size_t len, unsigned access, char *bytes)
+{
+    static uint32_t serial;
     LOCKED;
     Mr *mr = calloc(1, sizeof *mr);
     uint32_t key = (uint32_t)(this_host << 16) + ++serial;
-    *mr = (Mr){{pd->context, pd, address, len, 0, key, key}, regions[key % BUCKETS], real_pd(pd), access};
+    *mr = (Mr){{pd->context, pd, (void *)address, len, 0, key, key}, regions[key % BUCKETS], real_pd(pd), access, bytes};
     regions[key % BUCKETS] = mr;
     mr->pd->users++;
     counts.regions++;
@@ -204,14 +209,28 @@ int ibv_dereg_mr(struct ibv_mr *verbs)
     while (*link != mr) link = &(*link)->next;
     *link = mr->next;
     mr->pd->users--;
+    size_t skew = (uintptr_t)mr->bytes % getpagesize();
+    if (mr->bytes != verbs->addr) munmap(mr->bytes - skew, verbs->length + skew);
     free(mr);
     return 0;
 }
 
-bool permits(Pd *pd, uint32_t key, uint64_t address, uint64_t len, unsigned access)
+static Mr *find_region(uint32_t key)
 {
     Mr *mr = regions[key % BUCKETS];
     while (mr && mr->verbs.lkey != key) mr = mr->next;
+    return mr;
+}
+
+char *bytes_at(uint32_t key, uint64_t address)
+{
+    Mr *mr = find_region(key);
+    return mr ? mr->bytes + (address - (uintptr_t)mr->verbs.addr) : NULL;
+}
+
+bool permits(Pd *pd, uint32_t key, uint64_t address, uint64_t len, unsigned access)
+{
+    Mr *mr = find_region(key);
     if (!mr || mr->pd != pd || (mr->access & access) != access) return false;
     uint64_t offset = address - (uintptr_t)mr->verbs.addr;
     return offset <= mr->verbs.length && len <= mr->verbs.length - offset;

@@ -55,7 +55,7 @@ typedef struct Packet {
 typedef struct { Packet *first, *last; } Packets;
 
 typedef struct Pd { struct ibv_pd verbs; struct Pd *parent; int users; } Pd;
-typedef struct Mr { struct ibv_mr verbs; struct Mr *next; Pd *pd; unsigned access; } Mr;
+typedef struct Mr { struct ibv_mr verbs; struct Mr *next; Pd *pd; unsigned access; char *bytes; } Mr;
 typedef struct { struct ibv_ah verbs; struct mlx5_wqe_av av; } Ah;
 typedef struct { struct ibv_comp_channel verbs; int writer; } Channel;
 
@@ -146,6 +146,12 @@ union ibv_gid gid_of(Place place);
 bool fill_vector(struct mlx5_wqe_av *av, int card, const struct ibv_ah_attr *attr);
 Place place_of(const struct mlx5_wqe_av *av, int card);
 bool permits(Pd *pd, uint32_t key, uint64_t address, uint64_t len, unsigned access);
+struct ibv_mr *add_region(struct ibv_pd *pd, uintptr_t address, size_t len, unsigned access, char *bytes);
+/* Where the card finds a permitted address. */
+char *bytes_at(uint32_t key, uint64_t address);
+
+/* gpu.c */
+struct ibv_mr *add_peer_memory(struct ibv_pd *pd, uintptr_t address, size_t len, unsigned access);
 
 /* queues.c */
 void *pages(size_t len);

@@ -72,7 +72,7 @@ uint8_t scatter(Pd *pd, const struct mlx5_wqe_data_seg *piece, int pieces, const
         uint64_t address = be64toh(piece->addr);
         if (!permits(pd, be32toh(piece->lkey), address, part, IBV_ACCESS_LOCAL_WRITE))
             return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
-        if (copy) memcpy((void *)address, bytes, part);
+        if (copy) memcpy(bytes_at(be32toh(piece->lkey), address), bytes, part);
         bytes += part;
         len -= part;
     }
@@ -100,7 +100,7 @@ static Packet *gather(Qp *qp, Job *job, const Packet *head, const char *at, cons
             if (!permits(real_pd(qp->verbs.pd), be32toh(data->lkey), be64toh(data->addr), len,
                          fetching ? IBV_ACCESS_LOCAL_WRITE : 0))
                 return reject(qp, job, MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, 0);
-            parts[count].bytes = (void *)be64toh(data->addr);
+            parts[count].bytes = bytes_at(be32toh(data->lkey), be64toh(data->addr));
             job->piece[job->pieces++] = *data;
             at += sizeof *data;
         }

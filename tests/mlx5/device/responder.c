@@ -99,7 +99,7 @@ static bool allows(Qp *qp, const Packet *request, unsigned access)
 /* A card keeps using pinned pages that the process has unmapped, so a fault is no error. */
 static void access_memory(const Packet *request, void *bytes, bool write)
 {
-    struct iovec ours = {bytes, request->len}, theirs = {(void *)request->address, request->len};
+    struct iovec ours = {bytes, request->len}, theirs = {bytes_at(request->rkey, request->address), request->len};
     if ((write ? process_vm_writev : process_vm_readv)(getpid(), &ours, 1, &theirs, 1, 0) < 0 && errno != EFAULT)
         FATAL("the process cannot access itself: %m");
 }

@@ -119,3 +119,12 @@ pub fn lose(percent: u32) {
     // SAFETY: as declared in `requester.c`.
     unsafe { control::<extern "C" fn(u32)>("stand_in_lose")(percent) };
 }
+
+/// Maps whole pages of a stand-in GPU's memory, given their address and length, or returns 0.
+pub type GpuWindow = unsafe extern "C" fn(usize, usize) -> usize;
+
+/// Lets the cards register that GPU's memory in either way. Until then they refuse both.
+pub fn attach_gpu(window: GpuWindow, dmabuf: bool, peer_memory: bool) {
+    // SAFETY: as declared in `gpu.c`.
+    unsafe { control::<extern "C" fn(GpuWindow, bool, bool)>("stand_in_attach_gpu")(window, dmabuf, peer_memory) };
+}

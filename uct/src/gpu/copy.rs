@@ -95,19 +95,16 @@ impl MemoryDomain for Domain {
         })
     }
 
+    fn requires_dmabuf(&self) -> bool {
+        self.config.dmabuf == Ternary::Yes
+    }
+
     fn export_dmabuf(&self, range: Range<usize>) -> Result<DmaBuf> {
-        let off = || {
+        if self.config.dmabuf == Ternary::No {
             let message = format!("{} is off", self.gpu.vendor.setting("COPY_DMABUF"));
-            Err(Error::new(Status::Unsupported, message))
-        };
-        let export = || dmabuf::export(self.gpu, range, self.config.pcie_mapping);
-        match self.config.dmabuf {
-            Ternary::No => off(),
-            Ternary::Try => {
-                export().map_err(|why| Error::new(Status::Unsupported, why.to_string()))
-            }
-            Ternary::Yes => export().map_err(|why| Error::new(Status::NoDevice, why.to_string())),
+            return Err(Error::new(Status::Unsupported, message));
         }
+        dmabuf::export(self.gpu, range, self.config.pcie_mapping)
     }
 
     fn allocate(&self, memory: MemoryType, len: usize) -> Result<Box<dyn Allocation>> {

@@ -65,7 +65,15 @@ use std::path::Path;
 pub use config::DeviceName;
 pub use memory::RunningCopy;
 
-use crate::{MemoryType, MemoryTypes};
+use crate::{Component, MemoryType, MemoryTypes};
+
+/// The types of memory that other devices may be able to map, and the transports that serve them.
+pub(crate) static MAPPABLE: [(MemoryType, &Component); 4] = [
+    (MemoryType::Cuda, &cuda::COPY),
+    (MemoryType::Rocm, &rocm::COPY),
+    (MemoryType::Musa, &musa::COPY),
+    (MemoryType::Supa, &supa::COPY),
+];
 
 /// All that differs between the makers of GPUs.
 struct Vendor {

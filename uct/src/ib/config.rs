@@ -80,6 +80,9 @@ ucs::config_table! {
         PCI_RELAXED_ORDERING => relaxed_ordering: Ternary = "auto",
         /// Whether a device far from the calling thread's NUMA node counts as slower.
         PREFER_NEAREST_DEVICE => prefer_nearest: bool = "y",
+        /// Whether cards register GPU memory. What they cannot is staged through the host, with one
+        /// warning for `try`, and an error message for each allocation for `yes`.
+        GPU_DIRECT_RDMA => gpu_direct: Ternary = "try",
         /// The most receive buffers that a worker posts on one port.
         RX_QUEUE_LEN => rx_queue_len: Count = "2048",
         /// How many used receive buffers are posted again together.

@@ -6,10 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use ucs::config::Settings;
 use ucs::rcache::{self, Cache, Entry};
 use ucs::{Result, Status};
 
 use super::device::Region;
+use super::gpu_direct::GpuDirect;
 use super::port::Port;
 use super::sys;
 use crate::{Atomicity, Card, Exposure, MemoryType, Purpose, Registration};
@@ -38,14 +40,16 @@ pub type Cached = Arc<Entry<Keyed>>;
 pub struct Memory {
     port: Arc<Port>,
     cache: Cache<Keyed>,
+    pub gpus: GpuDirect,
     ordering: u32,
 }
 
 impl Memory {
-    pub fn new(port: &Arc<Port>, config: &rcache::Config) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, settings: &Settings) -> Result<Self> {
         Ok(Self {
             port: Arc::clone(port),
-            cache: Cache::new(config)?,
+            cache: Cache::new(&settings.read()?)?,
+            gpus: GpuDirect::new(port, settings),
             ordering: port.ordering(),
         })
     }
@@ -78,10 +82,11 @@ impl Memory {
             let register = |range| unsafe { self.register(range, memory, access | self.ordering) };
             self.cache.get(range.clone(), kind, register)
         };
-        match get(
-            rcache::Memory::Host,
-            sys::ACCESS_REMOTE_READ | sys::ACCESS_LOCAL_WRITE,
-        ) {
+        let usual = sys::ACCESS_REMOTE_READ | sys::ACCESS_LOCAL_WRITE;
+        if memory != MemoryType::Host {
+            return get(self.gpus.identify(range.clone(), memory)?, usual);
+        }
+        match get(rcache::Memory::Host, usual) {
             // The pages may be read-only.
             Err(Status::Io) if !write => get(rcache::Memory::Uncached, sys::ACCESS_REMOTE_READ),
             result => result,
@@ -102,7 +107,7 @@ impl Memory {
             Purpose::Region { read, write } => (read, write, self.ordering),
             Purpose::Words => (true, true, 0),
         };
-        let atomics = read && write && self.card().atomicity != Atomicity::None;
+        let atomics = read && write && memory == MemoryType::Host && self.card().atomicity != Atomicity::None;
         let flag = |wanted: bool, flags| if wanted { flags } else { 0 };
         let access = flag(read, sys::ACCESS_REMOTE_READ)
             | flag(write, sys::ACCESS_REMOTE_WRITE | sys::ACCESS_LOCAL_WRITE)
@@ -124,15 +129,15 @@ impl Memory {
         memory: MemoryType,
         access: u32,
     ) -> Result<Keyed, Status> {
-        if memory != MemoryType::Host {
-            return Err(Status::Unsupported);
-        }
         // SAFETY: the caller's promise.
-        let region = unsafe { self.port.device.register(range.start, range.len(), access) };
-        let region = region.map_err(|why| {
-            ucs::debug!("{why}");
-            why.status()
-        })?;
+        let region = unsafe {
+            match memory {
+                MemoryType::Host => (self.port.device.register(range.start, range.len(), access))
+                    .inspect_err(|why| ucs::debug!("{why}"))
+                    .map_err(|why| why.status())?,
+                _ => self.gpus.register(range, memory, access)?,
+            }
+        };
         Ok(Keyed {
             key: region.rkey.to_le_bytes(),
             region,

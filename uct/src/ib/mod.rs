@@ -11,6 +11,7 @@ mod buffers;
 pub mod cm;
 mod config;
 mod device;
+mod gpu_direct;
 mod memory;
 pub mod mlx5;
 mod objects;

@@ -44,7 +44,7 @@ fn flush(side: &Side) {
     side.barrier();
 }
 
-fn puts_and_gets_cross_between_all_kinds(side: &Side) {
+pub fn puts_and_gets_cross_between_all_kinds(side: &Side) {
     const ROOM: usize = 5 << 20;
     for (here, there) in pairs_of_kinds() {
         let window = Window::new(side, there, &vec![0; ROOM]);
@@ -81,7 +81,7 @@ fn puts_and_gets_cross_between_all_kinds(side: &Side) {
     }
 }
 
-fn lists_cross_between_all_kinds(side: &Side) {
+pub fn lists_cross_between_all_kinds(side: &Side) {
     let (places, len) = awkward_blocks();
     let block = |&(local, remote, len)| Block {
         local,
@@ -125,7 +125,7 @@ fn lists_cross_between_all_kinds(side: &Side) {
     }
 }
 
-fn a_notice_follows_its_bytes(side: &Side) {
+pub fn a_notice_follows_its_bytes(side: &Side) {
     const LEN: usize = 300_000;
     for (here, there) in pairs_of_kinds() {
         let window = Window::new(side, there, &[0; 2 * LEN]);

@@ -66,14 +66,14 @@ fn a_refusal_says_why_and_whether_peer_memory_may_be_tried() {
     ];
     alone(&variables, || {
         let memory = Memory::new(Origin::Device, 1 << 20);
-        for (setting, status, why) in [
-            ("try", Status::Unsupported, "does not support"),
-            (" Y ", Status::NoDevice, "does not support"),
-            ("n", Status::Unsupported, "UCX_CUDA_COPY_DMABUF is off"),
+        for (setting, required, why) in [
+            ("try", false, "does not support"),
+            (" Y ", true, "does not support"),
+            ("n", false, "UCX_CUDA_COPY_DMABUF is off"),
         ] {
             let domain = open_for(Vendor::Cuda, "copy", &[("COPY_DMABUF", setting)]);
             let error = export(&*domain, &memory).unwrap_err();
-            assert_eq!(error.status(), status);
+            assert_eq!(domain.requires_dmabuf(), required);
             assert!(error.to_string().contains(why), "{error}");
         }
     });

@@ -11,8 +11,8 @@ use uct::gpu::gdr::COMPONENT;
 
 use crate::messages::tags_cross_between_all_kinds;
 use crate::process::{alone, pair_with};
-use crate::rig::{open, pattern};
-use crate::side::{Side, holding};
+use crate::rig::open;
+use crate::side::Side;
 
 const PAGE: usize = 64 << 10;
 
@@ -42,16 +42,6 @@ fn write(domain: &dyn MemoryDomain, memory: &Memory, at: usize, bytes: &[u8]) ->
     assert!(at + bytes.len() <= memory.size());
     // SAFETY: both ranges are that long.
     unsafe { domain.copy(memory.address() + at, bytes.as_ptr() as usize, bytes.len()) }
-}
-
-fn exchange(side: &Side, origin: Origin, len: usize) {
-    let source = holding(origin, &pattern(side.ours, len));
-    let target = holding(origin, &vec![0; len]);
-    let receiving = side.worker.recv(1, side.part(&target, 0, len)).start();
-    let sending = side.endpoint.send(1, side.part(&source, 0, len)).start();
-    side.finish(receiving).unwrap();
-    side.finish(sending).unwrap();
-    assert!(target.to_vec() == pattern(side.theirs, len));
 }
 
 fn driver_copies() -> u64 {
@@ -103,12 +93,12 @@ fn threads_share_a_bounded_cache() {
 fn small_messages_pass_it_and_large_ones_do_not() {
     with_sides(&[], |side| {
         for len in [1, 8, 1000] {
-            exchange(side, Origin::Device, len);
+            side.swap(Origin::Device, len);
         }
         let small = gdr_counts();
         assert_eq!((small.reads, small.writes, driver_copies()), (3, 3, 0));
         side.barrier();
-        exchange(side, Origin::Device, 100_000);
+        side.swap(Origin::Device, 100_000);
         assert_eq!(gdr_counts(), small);
     });
 }
@@ -117,7 +107,7 @@ fn small_messages_pass_it_and_large_ones_do_not() {
 fn memory_that_it_cannot_pin_is_left_to_the_driver() {
     with_sides(&[], |side| {
         for origin in [Origin::Pool, Origin::Managed] {
-            exchange(side, origin, 8);
+            side.swap(origin, 8);
         }
         assert_eq!((gdr_counts().writes, driver_copies()), (0, 4));
     });

@@ -7,6 +7,7 @@
 mod side;
 
 mod access;
+mod cards;
 mod copy;
 mod dmabuf;
 mod gdr;

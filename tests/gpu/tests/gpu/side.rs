@@ -6,6 +6,7 @@ use gpu_tests::{LIBRARY_SETTING, Memory, Origin, Vendor};
 use ucp::{Address, Completion, Config, Context, Endpoint, External, Request, Worker};
 
 use crate::process::{Peer, alone, pair, until};
+use crate::rig::pattern;
 
 /// Makes `name::shm` and so on from each `fn name(side: &Side)`.
 macro_rules! on_every_route {
@@ -132,6 +133,21 @@ impl<'a> Side<'a> {
     pub fn finish<B: Send>(&self, request: Request<B>) -> Completion<B> {
         self.until(|| request.is_done());
         request.wait()
+    }
+
+    /// Exchanges a checked message, between fresh buffers.
+    pub fn swap(&self, origin: Origin, len: usize) {
+        self.swap_between(&Arc::new(Memory::new(origin, len)), &holding(origin, &vec![0; len]), 0);
+    }
+
+    pub fn swap_between(&self, source: &Arc<Memory>, target: &Arc<Memory>, seed: usize) {
+        let len = source.size();
+        source.write(0, &pattern(self.ours + 2 * seed, len));
+        let receiving = self.worker.recv(1, self.part(target, 0, len)).start();
+        let sending = self.endpoint.send(1, self.part(source, 0, len)).start();
+        self.finish(receiving).unwrap();
+        self.finish(sending).unwrap();
+        assert!(target.to_vec() == pattern(self.theirs + 2 * seed, len));
     }
 
     /// A part of `memory` as a buffer.

@@ -7,8 +7,8 @@ use uct::{MemoryDomain, MemoryType};
 
 use crate::copy::move_awkward_blocks;
 use crate::process::{alone, pair_with};
-use crate::rig::{Rig, open, open_for, pattern};
-use crate::side::{Side, holding};
+use crate::rig::{Rig, open, open_for};
+use crate::side::Side;
 
 fn memory_of(domain: &dyn MemoryDomain) -> MemoryType {
     domain.device_memory().iter().next().unwrap()
@@ -203,16 +203,7 @@ fn with_longer_handles_messages_cross_through_the_host() {
     pair_with(&variables, |peer| {
         let (setting, library) = Vendor::Supa.driver();
         let side = Side::new(&[("TLS", "sm,supa"), (&setting, library)], Some(peer));
-        let [source, target] =
-            [(); 2].map(|()| holding(Origin::Device, &pattern(side.ours, 1 << 20)));
-        let receiving = side.worker.recv(1, side.part(&target, 0, 1 << 20)).start();
-        let sending = side
-            .endpoint
-            .send(1, side.part(&source, 0, 1 << 20))
-            .start();
-        side.finish(receiving).unwrap();
-        side.finish(sending).unwrap();
-        assert!(target.to_vec() == pattern(side.theirs, 1 << 20));
+        side.swap(Origin::Device, 1 << 20);
         assert_eq!(counts().unwrap().opens, 0);
         side.barrier();
     });

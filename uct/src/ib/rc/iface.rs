@@ -19,11 +19,12 @@ use super::transfers::Way;
 use super::upkeep::FIRST_RECEIVES;
 use super::wire::{Address, Header, Secret, kind};
 use crate::ib::buffers::Pool;
+use crate::ib::gpu_direct::GpuDirect;
 use crate::ib::memory::Cached;
 use crate::ib::path::Path;
 use crate::ib::queue::{Head, Queues};
 use crate::{
-    Activity, Atomicity, Attr, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Readiness,
+    Activity, Atomicity, Attr, Caps, Cost, Iface, IfaceEnv, Interest, Link, Readiness,
     Registrar, RemoteAtomic, Rest, Scope, Sent, Sink, Transfer,
 };
 
@@ -127,8 +128,8 @@ impl<Q: Queues> Iface for RcIface<Q> {
             caps,
             scope: Scope::Network,
             max_whole: Attr::MIN_WHOLE,
-            remote_memory: MemoryTypes::HOST,
-            local_memory: MemoryTypes::HOST,
+            remote_memory: GpuDirect::remote_memory(),
+            local_memory: self.domain.memory.gpus.local_memory(),
             cost: self.cost(None),
         }
     }

@@ -32,7 +32,7 @@ use super::port::Port;
 use super::queue::Queues;
 use super::verbs::VerbsQueues;
 use crate::net_devices::DevicesConfig;
-use crate::{Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, Registration};
+use crate::{Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, MemoryType, Registration};
 
 /// Typical seconds for posting a request through libibverbs.
 const VERBS_OVERHEAD: f64 = 75e-9;
@@ -87,10 +87,9 @@ pub fn open<Q: Queues>(
         }
     })?;
     check_locked_memory(&ports, config)?;
-    let cache = settings.read()?;
     let domain = |port: &Arc<Port>, siblings| -> Result<Arc<dyn MemoryDomain>> {
         Ok(Arc::new(Domain::<Q> {
-            memory: Memory::new(port, &cache)?,
+            memory: Memory::new(port, settings)?,
             port: Arc::clone(port),
             config: config.clone(),
             options: options.clone(),
@@ -143,6 +142,10 @@ impl<Q: Queues> MemoryDomain for Domain<Q> {
 
     fn card(&self) -> Option<Card> {
         Some(self.memory.card())
+    }
+
+    fn nearness(&self, address: usize, memory: MemoryType) -> f64 {
+        self.memory.gpus.nearness(address, memory)
     }
 
     #[allow(unsafe_code, reason = "passes the contract on")]
