@@ -362,12 +362,13 @@ int cuMemcpy(uintptr_t target, uintptr_t source, size_t len)
     return broken;
 }
 
-/* The one kernel. A module and a function are both named by their context. */
+/* The gather kernel, and one that does nothing. A module and a function are both named by their
+ * context. */
 
 int cuModuleLoadData(Context **module, const char *text)
 {
     IN_CONTEXT;
-    REQUIRE(strstr(text, ".entry gather(") && !lacks("compiler"), INVALID_PTX);
+    REQUIRE(strstr(text, ".entry ") && !lacks("compiler"), INVALID_PTX);
     *module = current;
     return OK;
 }
@@ -375,7 +376,7 @@ int cuModuleLoadData(Context **module, const char *text)
 int cuModuleGetFunction(Context **function, Context *module, const char *name)
 {
     IN_CONTEXT;
-    REQUIRE(!strcmp(name, "gather"), NOT_FOUND);
+    REQUIRE(!strcmp(name, "gather") || !strcmp(name, "idle"), NOT_FOUND);
     *function = module;
     return OK;
 }
@@ -388,6 +389,7 @@ int cuLaunchKernel(Context *function, unsigned blocks, unsigned blocks_y, unsign
     REQUIRE(function == current, INVALID_HANDLE);
     REQUIRE(blocks && threads == 256 && !shared && !extra, INVALID_VALUE);
     REQUIRE(blocks_y * blocks_z * threads_y * threads_z == 1, INVALID_VALUE);
+    REQUIRE(arguments, OK);
     counts.launches++;
     uintptr_t words[6];
     for (int i = 0; i < 6; i++) words[i] = *(uintptr_t *)arguments[i];
