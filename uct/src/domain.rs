@@ -10,7 +10,9 @@ use std::{fmt, sync::Arc};
 use ucs::config::{Settings, TableInfo};
 use ucs::{Result, Status};
 
-use crate::{Card, Cost, Exposure, Iface, MemoryType, MemoryTypes, Registrar, Registration, RunningCopy};
+use crate::{
+    Card, Cost, Exposure, Iface, MemoryType, MemoryTypes, Registrar, Registration, RunningCopy,
+};
 
 /// The most real thing that a transport has run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -201,7 +203,12 @@ pub trait MemoryDomain: Send + Sync {
     ///
     /// # Safety
     /// As for `copy`, until the result is dropped.
-    unsafe fn start_copy(&self, _target: usize, _source: usize, _len: usize) -> Result<RunningCopy, Status> {
+    unsafe fn start_copy(
+        &self,
+        _target: usize,
+        _source: usize,
+        _len: usize,
+    ) -> Result<RunningCopy, Status> {
         Err(Status::Unsupported)
     }
 }

@@ -27,7 +27,9 @@ mod tcp;
 mod worker;
 
 pub use attr::{Attr, Caps, Cost, Scope};
-pub use domain::{Allocation, Component, DmaBuf, Evidence, IfaceEnv, MemoryDomain, Placement, Shortcut};
+pub use domain::{
+    Allocation, Component, DmaBuf, Evidence, IfaceEnv, MemoryDomain, Placement, Shortcut,
+};
 pub use gpu::RunningCopy;
 pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
 pub use memory::{MemoryType, MemoryTypes};

@@ -126,5 +126,11 @@ pub type GpuWindow = unsafe extern "C" fn(usize, usize) -> usize;
 /// Lets the cards register that GPU's memory in either way. Until then they refuse both.
 pub fn attach_gpu(window: GpuWindow, dmabuf: bool, peer_memory: bool) {
     // SAFETY: as declared in `gpu.c`.
-    unsafe { control::<extern "C" fn(GpuWindow, bool, bool)>("stand_in_attach_gpu")(window, dmabuf, peer_memory) };
+    unsafe {
+        control::<extern "C" fn(GpuWindow, bool, bool)>("stand_in_attach_gpu")(
+            window,
+            dmabuf,
+            peer_memory,
+        )
+    };
 }

@@ -103,7 +103,10 @@ impl Context {
     }
 
     /// The domain to try first for short copies of this type of device memory.
-    pub(super) fn shortcut(&self, memory: MemoryType) -> Option<&(Shortcut, Arc<dyn MemoryDomain>)> {
+    pub(super) fn shortcut(
+        &self,
+        memory: MemoryType,
+    ) -> Option<&(Shortcut, Arc<dyn MemoryDomain>)> {
         self.shortcuts.iter().find(|it| it.0.memory == memory)
     }
 

@@ -14,7 +14,6 @@ use ucs::{Result, Status};
 use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
 
 use super::admission::Admission;
-use super::stage::Stage;
 use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
@@ -25,6 +24,7 @@ use super::region::Mapping;
 use super::request::Request;
 use super::select::Plan;
 use super::shelf::Shelf;
+use super::stage::Stage;
 use super::timers::Timer;
 use super::{Context, Event, Outcome, wire};
 

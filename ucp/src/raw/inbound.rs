@@ -6,8 +6,8 @@ use ucs::{Status, slab::Key};
 use uct::{Burst, Flow, IfaceId, Link, MemoryType, Message, Sink};
 
 use super::engine::{Chore, Core};
-use super::stage::Stage;
 use super::request::{Op, Request, Step, Verb};
+use super::stage::Stage;
 use super::wire::{self, id};
 
 /// Where a payload goes.
@@ -73,7 +73,8 @@ impl Core {
                     let stage = inbound.stage.get_or_insert_with(stage);
                     loop {
                         let room = stage.room();
-                        let (count, filled) = (room.len().min(bytes.len()), room.len() <= bytes.len());
+                        let (count, filled) =
+                            (room.len().min(bytes.len()), room.len() <= bytes.len());
                         room[..count].copy_from_slice(&bytes[..count]);
                         stage.extend(count);
                         bytes = &bytes[count..];
@@ -113,13 +114,17 @@ impl Core {
             && request.takes_payload()
         {
             stage.store_behind(&mut request.cursor, &self.context);
-            self.chores.extend(stage.is_copying().then_some(Chore::Store(from)));
+            self.chores
+                .extend(stage.is_copying().then_some(Chore::Store(from)));
         }
     }
 
     pub fn finish_store(&mut self, from: Key) {
-        if let Some(Inbound { target, stage: Some(stage), .. }) =
-            self.endpoints.get_mut(from).map(|it| &mut it.inbound)
+        if let Some(Inbound {
+            target,
+            stage: Some(stage),
+            ..
+        }) = self.endpoints.get_mut(from).map(|it| &mut it.inbound)
         {
             match *target {
                 Target::Request(key) if let Some(request) = self.requests.get_mut(key) => {

@@ -7,11 +7,11 @@ use ucs::{Status, slab::Key};
 use uct::{Scope, Sent};
 
 use super::cursor::Cursor;
-use super::stage::Stage;
 use super::endpoint::{Endpoint, Links, Phase, Route};
 use super::engine::{Chore, Core, Engine};
 use super::flush::Duty;
 use super::request::{Op, Request, Step};
+use super::stage::Stage;
 use super::{Context, Posted, wire};
 
 /// Runs shorter than this are gathered in a stage rather than sent one by one.

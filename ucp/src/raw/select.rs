@@ -248,7 +248,8 @@ impl Inputs {
         match self.shortcuts[memory as usize] {
             _ if memory == MemoryType::Host => vec![short, eager],
             Some(copies) => {
-                let mut quick = self.carried(Protocol::Eager, [MemoryType::Host; 2], REQUEST_OVERHEAD);
+                let mut quick =
+                    self.carried(Protocol::Eager, [MemoryType::Host; 2], REQUEST_OVERHEAD);
                 quick.fixed += copies.overhead + copies.latency;
                 quick.per_byte += copies.bandwidth.recip();
                 vec![quick, eager]

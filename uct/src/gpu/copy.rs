@@ -140,9 +140,15 @@ impl MemoryDomain for Domain {
         unsafe { self.start_copy(target, source, len) }?.wait()
     }
 
-    unsafe fn start_copy(&self, target: usize, source: usize, len: usize) -> Result<RunningCopy, Status> {
+    unsafe fn start_copy(
+        &self,
+        target: usize,
+        source: usize,
+        len: usize,
+    ) -> Result<RunningCopy, Status> {
         // SAFETY: the caller's promise.
-        unsafe { RunningCopy::start(self.gpu, target, source, len) }.map_err(|code| copy_failed(self.gpu, code))
+        unsafe { RunningCopy::start(self.gpu, target, source, len) }
+            .map_err(|code| copy_failed(self.gpu, code))
     }
 }
 

@@ -23,7 +23,10 @@ impl OwnLinks {
     pub fn reach(&self, address: &[u8]) -> Result<()> {
         match address.try_into().map(u64::from_le_bytes) {
             Ok(worker) if worker == self.worker => Ok(()),
-            Ok(_) => Err(Error::new(Status::Unreachable, "the peer is another worker")),
+            Ok(_) => Err(Error::new(
+                Status::Unreachable,
+                "the peer is another worker",
+            )),
             Err(_) => Err(Status::InvalidAddress.into()),
         }
     }

@@ -36,7 +36,9 @@ impl GpuDirect {
         let open = |(memory, component): &(MemoryType, &crate::Component)| {
             Some((*memory, (component.open)(settings).ok()?))
         };
-        let wanted = gpu::MAPPABLE.iter().filter(|_| port.config.gpu_direct != Ternary::No);
+        let wanted = gpu::MAPPABLE
+            .iter()
+            .filter(|_| port.config.gpu_direct != Ternary::No);
         Self {
             port: Arc::clone(port),
             vendors: wanted.filter_map(open).collect(),
@@ -55,7 +57,11 @@ impl GpuDirect {
         (gpu::MAPPABLE.iter()).fold(MemoryTypes::HOST, |types, it| types.with(it.0))
     }
 
-    fn locate(&self, range: Range<usize>, memory: MemoryType) -> Result<(&dyn MemoryDomain, Placement), Status> {
+    fn locate(
+        &self,
+        range: Range<usize>,
+        memory: MemoryType,
+    ) -> Result<(&dyn MemoryDomain, Placement), Status> {
         let found = self.vendors.iter().find(|it| it.0 == memory);
         let found = found.and_then(|(_, domain)| Some((&**domain, domain.locate(range)?)));
         found.ok_or(Status::Unsupported)
@@ -66,10 +72,18 @@ impl GpuDirect {
     }
 
     /// What the registration cache has to know of a range.
-    pub fn identify(&self, range: Range<usize>, memory: MemoryType) -> Result<rcache::Memory, Status> {
+    pub fn identify(
+        &self,
+        range: Range<usize>,
+        memory: MemoryType,
+    ) -> Result<rcache::Memory, Status> {
         match self.locate(range, memory)?.1 {
             place if self.is_refused(&place) => Err(Status::Unsupported),
-            Placement { id: Some(id), bounds, .. } => Ok(rcache::Memory::Device { id, bounds }),
+            Placement {
+                id: Some(id),
+                bounds,
+                ..
+            } => Ok(rcache::Memory::Device { id, bounds }),
             _ => Ok(rcache::Memory::Uncached),
         }
     }
@@ -78,7 +92,10 @@ impl GpuDirect {
     /// two devices loses more in a processor's PCI root than traffic with the host's memory does.
     pub fn nearness(&self, address: usize, memory: MemoryType) -> f64 {
         let located = self.locate(address..address + 1, memory).ok();
-        let Some(bus_id) = located.and_then(|it| it.1.bus_id).filter(|_| self.port.config.prefer_nearest) else {
+        let Some(bus_id) = located
+            .and_then(|it| it.1.bus_id)
+            .filter(|_| self.port.config.prefer_nearest)
+        else {
             return 1.0;
         };
         let measure = || {
@@ -94,7 +111,12 @@ impl GpuDirect {
 
     /// # Safety
     /// As for [`Device::register`](super::device::Device::register).
-    pub unsafe fn register(&self, range: Range<usize>, memory: MemoryType, access: u32) -> Result<Region, Status> {
+    pub unsafe fn register(
+        &self,
+        range: Range<usize>,
+        memory: MemoryType,
+        access: u32,
+    ) -> Result<Region, Status> {
         let (vendor, place) = self.locate(range.clone(), memory)?;
         if self.is_refused(&place) {
             return Err(Status::Unsupported);
@@ -102,7 +124,9 @@ impl GpuDirect {
         let (device, start, len) = (&self.port.device, range.start, range.len());
         let as_dma_buf = vendor.export_dmabuf(range).and_then(|buffer| {
             // SAFETY: the caller's promise.
-            unsafe { device.register_dma_buf((buffer.file.as_fd(), buffer.offset), start, len, access) }
+            unsafe {
+                device.register_dma_buf((buffer.file.as_fd(), buffer.offset), start, len, access)
+            }
         });
         let first = match as_dma_buf {
             Ok(region) => return Ok(region),
@@ -117,7 +141,10 @@ impl GpuDirect {
             },
         };
         // The GPU's PCI window or the card's tables are full, which ending others may cure.
-        if [&first, &second].iter().any(|it| it.status() == Status::NoMemory) {
+        if [&first, &second]
+            .iter()
+            .any(|it| it.status() == Status::NoMemory)
+        {
             ucs::debug!("{first}; {second}");
             return Err(Status::NoMemory);
         }

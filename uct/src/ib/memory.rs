@@ -107,7 +107,8 @@ impl Memory {
             Purpose::Region { read, write } => (read, write, self.ordering),
             Purpose::Words => (true, true, 0),
         };
-        let atomics = read && write && memory == MemoryType::Host && self.card().atomicity != Atomicity::None;
+        let atomics =
+            read && write && memory == MemoryType::Host && self.card().atomicity != Atomicity::None;
         let flag = |wanted: bool, flags| if wanted { flags } else { 0 };
         let access = flag(read, sys::ACCESS_REMOTE_READ)
             | flag(write, sys::ACCESS_REMOTE_WRITE | sys::ACCESS_LOCAL_WRITE)

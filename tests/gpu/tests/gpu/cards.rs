@@ -20,11 +20,20 @@ enum Way {
 }
 
 /// Runs `test` in two processes, each with a reader of its own log.
-fn over_cards(vendor: Vendor, way: Way, more: &[(&str, &str)], test: impl FnOnce(&Side, &dyn Fn() -> String)) {
+fn over_cards(
+    vendor: Vendor,
+    way: Way,
+    more: &[(&str, &str)],
+    test: impl FnOnce(&Side, &dyn Fn() -> String),
+) {
     let card = mlx5_tests::library();
     pair_with(&[("FERRUX_TEST_CUDA", stand_in())], |peer| {
         mlx5_tests::attach_gpu(card_window(), way == Way::DmaBuf, way == Way::PeerMemory);
-        let log = format!("{}/cards-{}.log", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+        let log = format!(
+            "{}/cards-{}.log",
+            env!("CARGO_TARGET_TMPDIR"),
+            std::process::id()
+        );
         let (transports, driver) = (format!("rc_verbs,{}_copy", vendor.name()), vendor.driver());
         let settings = [
             ("TLS", &*transports),
@@ -88,7 +97,13 @@ macro_rules! tests {
     };
 }
 
-const CUDA_ORIGINS: [Origin; 5] = [Origin::Device, Origin::Device, Origin::Pool, Origin::Virtual, Origin::Virtual];
+const CUDA_ORIGINS: [Origin; 5] = [
+    Origin::Device,
+    Origin::Device,
+    Origin::Pool,
+    Origin::Virtual,
+    Origin::Virtual,
+];
 
 tests! {
     dmabuf_is_registered_once_for_each_allocation = assert_direct(Vendor::Cuda, Way::DmaBuf, &CUDA_ORIGINS);

@@ -3,7 +3,8 @@
 use std::thread;
 
 use gpu_tests::{
-    GDR_LIBRARY_SETTING, Memory, Origin, counts, current_context, gdr_counts, gdr_stand_in, stand_in,
+    GDR_LIBRARY_SETTING, Memory, Origin, counts, current_context, gdr_counts, gdr_stand_in,
+    stand_in,
 };
 use ucs::Status;
 use uct::MemoryDomain;
@@ -38,7 +39,12 @@ fn with_sides(more: &[(&str, &str)], test: impl FnOnce(&Side)) {
     });
 }
 
-fn write(domain: &dyn MemoryDomain, memory: &Memory, at: usize, bytes: &[u8]) -> Result<(), Status> {
+fn write(
+    domain: &dyn MemoryDomain,
+    memory: &Memory,
+    at: usize,
+    bytes: &[u8],
+) -> Result<(), Status> {
     assert!(at + bytes.len() <= memory.size());
     // SAFETY: both ranges are that long.
     unsafe { domain.copy(memory.address() + at, bytes.as_ptr() as usize, bytes.len()) }
@@ -51,8 +57,13 @@ fn driver_copies() -> u64 {
 #[test]
 fn a_missing_library_or_module_is_the_stated_reason() {
     alone(&variables("gdrdrv"), || {
-        for (library, why) in [("/no/libgdr.so", "/no/libgdr.so"), (gdr_stand_in(), "gdrdrv")] {
-            let error = open(&COMPONENT, &[(GDR_LIBRARY_SETTING, library)]).err().unwrap();
+        for (library, why) in [
+            ("/no/libgdr.so", "/no/libgdr.so"),
+            (gdr_stand_in(), "gdrdrv"),
+        ] {
+            let error = open(&COMPONENT, &[(GDR_LIBRARY_SETTING, library)])
+                .err()
+                .unwrap();
             assert_eq!(error.status(), Status::NoDevice);
             assert!(error.to_string().contains(why), "{error}");
         }
@@ -119,7 +130,10 @@ fn without_its_cache_it_is_chosen_only_if_pinning_is_cheap() {
     with_domain(&[uncached], |domain| {
         assert_eq!(domain.shortcut(), None);
         let library = (GDR_LIBRARY_SETTING, gdr_stand_in());
-        let cheap = open(&COMPONENT, &[library, uncached, ("UCX_GDR_COPY_MEM_REG_OVERHEAD", "1us")]);
+        let cheap = open(
+            &COMPONENT,
+            &[library, uncached, ("UCX_GDR_COPY_MEM_REG_OVERHEAD", "1us")],
+        );
         // 8 µs for the driver, less 0.4 for the write, 1 for the pin and 0.06 ns a byte of a page.
         assert_eq!(cheap.unwrap().shortcut().unwrap().longest / 1000, 25);
     });
@@ -127,5 +141,8 @@ fn without_its_cache_it_is_chosen_only_if_pinning_is_cheap() {
 
 #[test]
 fn messages_of_every_size_and_kind_cross_beside_it() {
-    with_sides(&[("TLS", "tcp,cuda_copy,gdr_copy")], tags_cross_between_all_kinds);
+    with_sides(
+        &[("TLS", "tcp,cuda_copy,gdr_copy")],
+        tags_cross_between_all_kinds,
+    );
 }

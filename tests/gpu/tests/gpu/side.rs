@@ -137,7 +137,11 @@ impl<'a> Side<'a> {
 
     /// Exchanges a checked message, between fresh buffers.
     pub fn swap(&self, origin: Origin, len: usize) {
-        self.swap_between(&Arc::new(Memory::new(origin, len)), &holding(origin, &vec![0; len]), 0);
+        self.swap_between(
+            &Arc::new(Memory::new(origin, len)),
+            &holding(origin, &vec![0; len]),
+            0,
+        );
     }
 
     pub fn swap_between(&self, source: &Arc<Memory>, target: &Arc<Memory>, seed: usize) {

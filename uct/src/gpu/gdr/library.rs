@@ -61,7 +61,10 @@ impl Gdr {
         let missing = |failure: libloading::Error| {
             let cause = failure.source().unwrap_or(&failure);
             let remedy = "install gdrcopy 2, or give its path in UCX_GDR_COPY_LIBRARY";
-            Error::new(Status::NoDevice, format!("cannot load libgdrapi: {cause}; {remedy}"))
+            Error::new(
+                Status::NoDevice,
+                format!("cannot load libgdrapi: {cause}; {remedy}"),
+            )
         };
         // SAFETY: the library is gdrcopy's, or what the user named in its place. Its calls have
         // these signatures in every release 2, and it stays loaded for as long as they exist.
@@ -128,7 +131,8 @@ impl Window {
         let (session, len, mut pinned) = (gdr.session, pages.len(), Pinned::default());
         let alone = |call: &mut dyn FnMut() -> i32| (gdr.turn.lock(), call()).1;
         // SAFETY: the kernel checks the range, and the call only writes its result.
-        let code = alone(&mut || unsafe { (gdr.pin)(session, pages.start, len, 0, 0, &mut pinned) });
+        let code =
+            alone(&mut || unsafe { (gdr.pin)(session, pages.start, len, 0, 0, &mut pinned) });
         check("pin it", code)?;
         let mut window = Self {
             gdr: Arc::clone(gdr),
@@ -138,10 +142,16 @@ impl Window {
         };
         let (mut mapping, mut info) = (0, Info::default());
         // SAFETY: the range is pinned, and the call only writes its result.
-        check("map it", alone(&mut || unsafe { (gdr.map)(session, pinned, &mut mapping, len) }))?;
+        check(
+            "map it",
+            alone(&mut || unsafe { (gdr.map)(session, pinned, &mut mapping, len) }),
+        )?;
         window.mapping = mapping;
         // SAFETY: the same.
-        check("query it", alone(&mut || unsafe { (gdr.info)(session, pinned, &mut info) }))?;
+        check(
+            "query it",
+            alone(&mut || unsafe { (gdr.info)(session, pinned, &mut info) }),
+        )?;
         if info.start > window.pages.start || info.start + len.min(info.len) < range.end {
             return Err(Error::new(Status::Io, "the mapping does not cover it"));
         }

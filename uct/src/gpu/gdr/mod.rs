@@ -106,10 +106,16 @@ impl Domain {
     ) -> Result<(), Status> {
         let Extent { region, whole, .. } = Extent::of(self.gpu, device, len).or(Err(Status::Io))?;
         let bounds = whole.addresses();
-        let memory = rcache::Memory::Device { id: whole.id, bounds };
+        let memory = rcache::Memory::Device {
+            id: whole.id,
+            bounds,
+        };
         let entry = self.windows.get(device..device + len, memory, |range| {
             // Opening the device makes the program's blocking copies end before they return.
-            let _entered = self.gpu.device(region.ordinal).and_then(|_| region.enter(self.gpu))?;
+            let _entered = self
+                .gpu
+                .device(region.ordinal)
+                .and_then(|_| region.enter(self.gpu))?;
             let note = |why: &_| ucs::debug!("gdr_copy leaves memory to the driver: {why}");
             Ok(Window::open(&self.gdr, range).inspect_err(note).ok())
         })?;
@@ -151,7 +157,9 @@ impl MemoryDomain for Domain {
     }
 
     unsafe fn copy(&self, target: usize, source: usize, len: usize) -> Result<(), Status> {
-        let (direction, device, host, cost) = match [target, source].map(|at| Kind::of(self.gpu, at)) {
+        let (direction, device, host, cost) = match [target, source]
+            .map(|at| Kind::of(self.gpu, at))
+        {
             [Kind::Device, from] if from.is_host() => (Direction::Put, target, source, self.write),
             [to, Kind::Device] if to.is_host() => (Direction::Get, source, target, self.read),
             _ => return Err(Status::Unsupported),

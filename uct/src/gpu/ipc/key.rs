@@ -38,12 +38,14 @@ impl Key {
     pub const POOL: u64 = 2;
 }
 
+type Answer = Result<[u8; 64], Status>;
+
 /// Makes this process's keys.
 pub struct Exports {
     gpu: &'static Gpu,
     process: u64,
     /// The driver's answers for plain memory, by address, with the id of the allocation.
-    handles: Mutex<HashMap<u64, (u64, Result<[u8; 64], Status>)>>,
+    handles: Mutex<HashMap<u64, (u64, Answer)>>,
     lender: OnceLock<Option<Lender>>,
 }
 
@@ -83,7 +85,7 @@ impl Exports {
         (self.lender.get_or_init(start).as_ref()).ok_or(Status::Unsupported)
     }
 
-    fn handle(&self, extent: &Extent) -> Result<[u8; 64], Status> {
+    fn handle(&self, extent: &Extent) -> Answer {
         let (Part { id, start, .. }, mut handles) = (extent.whole, self.handles.lock());
         if let Some(&(_, handle)) = handles.get(&start).filter(|known| known.0 == id) {
             return handle;
@@ -97,7 +99,7 @@ impl Exports {
     }
 
     #[cold]
-    fn ask_driver(&self, Extent { region, .. }: &Extent) -> Result<[u8; 64], Status> {
+    fn ask_driver(&self, Extent { region, .. }: &Extent) -> Answer {
         let (_entered, mut room) = (region.enter(self.gpu)?, Roomy::default());
         // SAFETY: the call only writes its result.
         unsafe { self.gpu.driver.ipc_export(&mut room, region.start) }

@@ -24,8 +24,8 @@ use crate::ib::memory::Cached;
 use crate::ib::path::Path;
 use crate::ib::queue::{Head, Queues};
 use crate::{
-    Activity, Atomicity, Attr, Caps, Cost, Iface, IfaceEnv, Interest, Link, Readiness,
-    Registrar, RemoteAtomic, Rest, Scope, Sent, Sink, Transfer,
+    Activity, Atomicity, Attr, Caps, Cost, Iface, IfaceEnv, Interest, Link, Readiness, Registrar,
+    RemoteAtomic, Rest, Scope, Sent, Sink, Transfer,
 };
 
 const MAIL: u32 = 0;

@@ -32,7 +32,9 @@ use super::port::Port;
 use super::queue::Queues;
 use super::verbs::VerbsQueues;
 use crate::net_devices::DevicesConfig;
-use crate::{Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, MemoryType, Registration};
+use crate::{
+    Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, MemoryType, Registration,
+};
 
 /// Typical seconds for posting a request through libibverbs.
 const VERBS_OVERHEAD: f64 = 75e-9;
