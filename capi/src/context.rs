@@ -80,10 +80,13 @@ extern "C" fn ucp_init_version(
         params
             .with(UCP_PARAM_FIELD_FEATURES)
             .ok_or_else(|| invalid("ucp_init needs UCP_PARAM_FIELD_FEATURES"))?;
-        let settings = match config {
+        let mut settings = match config {
             Some(config) => config.settings.clone(),
             None => Config::read(None, None)?.settings,
         };
+        if let Some(peers) = field!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {
+            raw::expect_peers(&mut settings, peers)?;
+        }
         let raw = raw::Context::new(settings)?;
         if (major, minor) > (UCP_API_MAJOR, UCP_API_MINOR) {
             ucs::info!("the program was built for UCX {major}.{minor}; Ferrux offers 1.22's calls");

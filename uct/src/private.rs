@@ -13,7 +13,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -21,12 +21,18 @@ struct Registry {
     descriptors: BTreeSet<RawFd>,
     /// Lengths by address.
     mappings: BTreeMap<usize, usize>,
+    /// The descriptors of devices, whose libraries map them at addresses that only the kernel tells.
+    devices: BTreeSet<RawFd>,
+    /// Those mappings' addresses and lengths, as the last fork found them.
+    device_mappings: Vec<(usize, usize)>,
 }
 
 /// The standard mutex, since a child can unlock that whichever threads were waiting for it.
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     descriptors: BTreeSet::new(),
     mappings: BTreeMap::new(),
+    devices: BTreeSet::new(),
+    device_mappings: Vec::new(),
 });
 
 thread_local! {
@@ -48,7 +54,27 @@ fn lock() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn hold() {
-    FORKING.set(Some(ManuallyDrop::new(lock())));
+    let mut registry = lock();
+    registry.device_mappings = mappings_of(&registry.devices);
+    FORKING.set(Some(ManuallyDrop::new(registry)));
+}
+
+fn mappings_of(files: &BTreeSet<RawFd>) -> Vec<(usize, usize)> {
+    let path = |number| fs::read_link(format!("/proc/self/fd/{number}")).ok();
+    let paths: Vec<_> = files.iter().filter_map(path).collect();
+    if paths.is_empty() {
+        return Vec::new();
+    }
+    let parse = |line: &str| {
+        let (range, path) = (line.split(' ').next()?, line.rsplit(' ').next()?);
+        paths.iter().find(|it| it.as_os_str() == path)?;
+        let (start, end) = range.split_once('-')?;
+        let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
+        Some((start?, end? - start?))
+    };
+    let table = fs::read("/proc/self/maps").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    table.lines().filter_map(parse).collect()
 }
 
 extern "C" fn resume() {
@@ -72,7 +98,8 @@ extern "C" fn cut() {
             unsafe { libc::close(inert) };
         }
     }
-    for (&address, &len) in &registry.mappings {
+    let own = registry.mappings.iter().map(|(&start, &len)| (start, len));
+    for (address, len) in own.chain(registry.device_mappings.iter().copied()) {
         let start = ptr::with_exposed_provenance_mut(address);
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range stays mapped, and its owner allows for another process changing it.
@@ -140,6 +167,29 @@ impl Drop for Private {
         registry.descriptors.remove(&self.0.as_raw_fd());
         // SAFETY: this is its last use. Under the lock, no fork comes between the two steps.
         unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+/// Keeps a library's descriptor of a device, and every mapping of that device, from forked
+/// children, until this is dropped. Either would keep a dead parent's queues answering.
+pub(crate) struct PrivateDevice(RawFd);
+
+impl PrivateDevice {
+    /// # Safety
+    /// The descriptor must stay open for that long.
+    pub unsafe fn new(number: RawFd) -> Self {
+        let mut registry = registry();
+        registry.descriptors.insert(number);
+        registry.devices.insert(number);
+        Self(number)
+    }
+}
+
+impl Drop for PrivateDevice {
+    fn drop(&mut self) {
+        let mut registry = registry();
+        registry.descriptors.remove(&self.0);
+        registry.devices.remove(&self.0);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The list of transports. A new one is a folder and a line here.
 
-use ucs::config::{Auto, Count, TableInfo};
+use ucs::config::{Auto, Count, Settings, Table, TableInfo};
+use ucs::{Error, Result, Status};
 
 use crate::Component;
 
@@ -42,14 +43,72 @@ ucs::config_table! {
     pub struct ChoiceConfig {
         prefix: "",
         /// How many peers a worker is expected to have. With `auto`, what the program told
-        /// `ucp_init`. All processes of a job need the same value.
+        /// `ucp_init`. See UCX_RC_MAX_NUM_EPS.
         NUM_EPS => peers: Auto<Count> = "auto",
+        /// The transports that listeners accept on, and that their clients try in this order,
+        /// whatever UCX_TLS says. `*` stands for all of them.
+        SOCKADDR_TLS_PRIORITY => sockets: Vec<String> = "tcp,rdmacm",
     }
+}
+
+/// The transports of listeners and their clients, the preferred one first.
+pub fn for_sockets(settings: &Settings) -> Result<Vec<&'static Component>> {
+    let able = || COMPONENTS.iter().copied().filter(|it| it.sockets);
+    let names = settings.read::<ChoiceConfig>()?.sockets;
+    let mut chosen: Vec<&Component> = Vec::new();
+    // A list that was written for UCX may name transports that are not here.
+    for name in &names {
+        let is_named = |it: &&Component| {
+            let mut known = it.aliases.iter().chain([&it.name, &"*"]);
+            known.any(|known| known.eq_ignore_ascii_case(name))
+        };
+        for component in able().filter(is_named) {
+            if !chosen.iter().any(|it| it.name == component.name) {
+                chosen.push(component);
+            }
+        }
+    }
+    if chosen.is_empty() {
+        let known: Vec<_> = able()
+            .map(|it| it.aliases.first().unwrap_or(&it.name))
+            .collect();
+        let message = format!(
+            "UCX_SOCKADDR_TLS_PRIORITY is {names:?}, which leaves listeners no transport; \
+             choose from {known:?}"
+        );
+        return Err(Error::new(Status::InvalidParam, message));
+    }
+    Ok(chosen)
 }
 
 /// The settings of every transport.
 pub fn tables() -> impl Iterator<Item = &'static TableInfo> {
-    COMPONENTS
-        .iter()
-        .flat_map(|component| component.tables.iter().copied())
+    let own = COMPONENTS.iter().flat_map(|it| it.tables.iter().copied());
+    own.chain([ChoiceConfig::INFO])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listeners_take_the_transports_in_the_order_given() {
+        let chosen = |list| {
+            let mut settings = Settings::defaults();
+            settings.set("SOCKADDR_TLS_PRIORITY", list);
+            for_sockets(&settings).map(|it| it.iter().map(|it| it.name).collect::<Vec<_>>())
+        };
+        assert_eq!(chosen("rdmacm,tcp,sockcm").unwrap(), ["cm", "tcp"]);
+        assert_eq!(chosen("CM,*").unwrap(), ["cm", "tcp"]);
+        assert_eq!(chosen("*").unwrap(), ["tcp", "cm"]);
+        assert_eq!(chosen("tcp,tcp").unwrap(), ["tcp"]);
+        for list in ["", "shm"] {
+            let error = chosen(list).unwrap_err();
+            assert_eq!(error.status(), Status::InvalidParam);
+            assert!(
+                error.to_string().contains(r#"["tcp", "rdmacm"]"#),
+                "{error}"
+            );
+        }
+    }
 }

@@ -123,6 +123,7 @@ typedef struct Qp {
 /* What tests can ask about. */
 typedef struct {
     uint64_t queue_pairs, initiators_made, requests, wraps, inline_32, inline_64, failures, regions;
+    uint64_t inline_requests;
 } Counts;
 
 /* Everything below needs the lock. */

@@ -64,6 +64,9 @@ static Wire *add_wire(int fd, uint16_t host)
     return &wires[wire_count++];
 }
 
+/* Nothing arrives on an outgoing wire but its end. */
+static bool is_open(Wire *wire) { return read(wire->fd, &(char){0}, 1) < 0 && errno == EAGAIN; }
+
 /* These two return whether the wire is still there. */
 static bool write_wire(Wire *wire)
 {
@@ -132,7 +135,7 @@ static bool serve_wires(void)
     int losses = 0;
     for (int i = wire_count; i--;) {
         Wire *wire = &wires[i];
-        if (wire->host && !(read_wire(wire) && write_wire(wire))) lost[losses++] = wire->host, drop_wire(wire);
+        if (wire->host && !(is_open(wire) && write_wire(wire))) lost[losses++] = wire->host, drop_wire(wire);
     }
     for (int fd; (fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)) >= 0;) {
         struct ucred peer;

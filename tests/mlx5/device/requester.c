@@ -3,7 +3,9 @@
 
 static struct { uint64_t countdown; uint8_t syndrome; unsigned loss, seed; } faults;
 
-/* Fails the nth reliable request from now. */
+static bool is_unlucky(void) { return faults.countdown && !--faults.countdown; }
+
+/* Fails the nth request from now. Datagrams through plain verbs do not count. */
 void stand_in_fail(uint64_t nth, uint8_t syndrome)
 {
     LOCKED;
@@ -91,6 +93,7 @@ static Packet *gather(Qp *qp, Job *job, const Packet *head, const char *at, cons
         uint32_t len = be32toh(data->byte_count);
         if (len & MLX5_INLINE_SEG) {
             len &= ~MLX5_INLINE_SEG;
+            counts.inline_requests++;
             parts[count].bytes = at + sizeof(struct mlx5_wqe_inl_data_seg);
             at += (sizeof(struct mlx5_wqe_inl_data_seg) + len + 15) / 16 * 16;
             if (fetching || at > end) return malformed(qp, job, BAD_SIZE);
@@ -182,7 +185,7 @@ static bool fetch(Qp *qp)
     else if (be32toh(ctrl->qpn_ds) >> 8 != qp->number) malformed(qp, job, BAD_QP_NUMBER);
     else if (!size || size > MAX_WQE) malformed(qp, job, BAD_SIZE);
     else if (job->opcode == MLX5_OPCODE_NOP) job->done = true;
-    else if (qp->kind != UD && faults.countdown && !--faults.countdown) reject(qp, job, faults.syndrome, INJECTED);
+    else if ((qp->kind != UD || ((Cq *)qp->verbs.send_cq)->direct) && is_unlucky()) reject(qp, job, faults.syndrome, INJECTED);
     else packet = decode(qp, job, wqe, wqe + size);
     if (!packet) return true;
 

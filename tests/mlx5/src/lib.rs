@@ -88,6 +88,8 @@ pub struct Counts {
     pub failures: u64,
     /// The memory regions that were ever registered.
     pub regions: u64,
+    /// The work requests that carried their bytes in themselves.
+    pub inline_requests: u64,
 }
 
 /// # Safety
@@ -108,7 +110,8 @@ pub fn counts() -> Counts {
     counts
 }
 
-/// Fails the `nth` reliable request from now, counting from 1, with this syndrome.
+/// Fails the `nth` request from now, counting from 1, with this syndrome. Datagrams through plain
+/// verbs, which the handshakes use, do not count.
 pub fn fail(nth: u64, syndrome: u8) {
     // SAFETY: as declared in `requester.c`.
     unsafe { control::<extern "C" fn(u64, u8)>("stand_in_fail")(nth, syndrome) };

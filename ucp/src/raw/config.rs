@@ -1,6 +1,8 @@
 //! The protocols' settings.
 
-use ucs::config::{AllowList, Count, Size, Table, TableInfo, Threshold};
+use ucs::Result;
+use ucs::config::{AllowList, Count, Settings, Size, Table, TableInfo, Threshold};
+use uct::registry::ChoiceConfig;
 
 ucs::config_enum! {
     /// How a rendezvous moves its payload.
@@ -63,6 +65,14 @@ ucs::config_table! {
         /// Print each distinct protocol table when an endpoint first uses it.
         PROTO_INFO => print_tables: ProtoInfo = "n",
     }
+}
+
+/// Takes a program's own estimate of its peers, unless `UCX_NUM_EPS` gives one.
+pub fn expect_peers(settings: &mut Settings, peers: usize) -> Result<()> {
+    if settings.read::<ChoiceConfig>()?.peers.value().is_none() {
+        settings.set("NUM_EPS", &peers.to_string());
+    }
+    Ok(())
 }
 
 /// Every table of settings: the services', the protocols' and the transports'.

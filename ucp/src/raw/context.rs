@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
 use ucs::{Error, Result, Status};
-use uct::registry::{COMPONENTS, is_opt_in};
+use uct::registry::{COMPONENTS, for_sockets, is_opt_in};
 use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, Shortcut};
 
 use super::config::{ProtocolConfig, tables};
@@ -25,6 +25,8 @@ pub struct Context {
     pub(super) config: ProtocolConfig,
     pub(super) pool: PoolConfig,
     pub(super) regions: Regions,
+    /// The transports of listeners and their clients, the preferred one first.
+    pub(super) socket_transports: Vec<&'static Component>,
     settings: Settings,
     transports: Vec<Transport>,
     /// The domains that serve device memory. Without any, no pointer is ever looked up.
@@ -54,6 +56,7 @@ impl Context {
             regions: Regions::default(),
             devices: devices.collect(),
             shortcuts: shortcuts.collect(),
+            socket_transports: for_sockets(&settings)?,
             config,
             settings,
             transports,

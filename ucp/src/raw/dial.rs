@@ -18,6 +18,8 @@ pub(super) struct Call {
     pub endpoint: Key,
     to: SocketAddr,
     local: Option<SocketAddr>,
+    /// The place of its transport among the context's.
+    transport: usize,
     key: Option<SharedKey>,
     /// What `DIAL` carries.
     request: Vec<u8>,
@@ -42,7 +44,7 @@ impl Engine {
     ) -> Result<EndpointId> {
         let key = SharedKey::load(&self.core.context.config.listener_key_file)?;
         let ticket = u64::from_ne_bytes(uct::Worker::random()?);
-        let route = self.open_socket(to, local)?;
+        let (transport, route) = self.open_socket(0, to, local)?;
         let endpoint = self.core.add_endpoint(route, Phase::Dialing(ticket));
         self.core.endpoints[endpoint].owned = true;
         let dial = wire::Dial {
@@ -53,6 +55,7 @@ impl Engine {
             endpoint,
             to,
             local,
+            transport,
             key,
             request: [dial.as_bytes(), &self.address(false)].concat(),
             step: Step::Dial,
@@ -63,10 +66,25 @@ impl Engine {
         Ok(EndpointId(endpoint))
     }
 
-    fn open_socket(&mut self, to: SocketAddr, local: Option<SocketAddr>) -> Result<Route> {
-        let iface = self.sockets()?;
-        let link = self.net[iface].dial(to, local, self.core.paths.next_key().to_bits())?;
-        Ok(self.core.add_path(iface, link))
+    /// Dials with the first transport, from the one at the place `first` on, that has a way there.
+    fn open_socket(
+        &mut self,
+        first: usize,
+        to: SocketAddr,
+        local: Option<SocketAddr>,
+    ) -> Result<(usize, Route)> {
+        let (mut refusal, components) = (None, self.core.context.socket_transports.clone());
+        for (place, component) in components.into_iter().enumerate().skip(first) {
+            let (iface, token) = (self.socket_iface(component), self.core.paths.next_key());
+            match iface.and_then(|it| Ok((it, self.net[it].dial(to, local, token.to_bits())?))) {
+                Ok((iface, link)) => return Ok((place, self.core.add_path(iface, link))),
+                Err(why) => {
+                    ucs::debug!("not dialing {to} with {}: {why}", component.name);
+                    refusal.get_or_insert(why);
+                }
+            }
+        }
+        Err(refusal.unwrap_or_else(|| Status::Unreachable.into()))
     }
 
     fn begin_call(&mut self, ticket: u64, route: Route) {
@@ -90,25 +108,34 @@ impl Engine {
         }
     }
 
-    /// Starts over on a new socket.
-    pub(super) fn redial(&mut self, ticket: u64) {
-        let Some(&Call {
-            endpoint,
-            to,
-            local,
-            ..
-        }) = self.core.tickets.get(&ticket)
-        else {
+    /// Starts over on a new socket, after skipping that many transports.
+    pub(super) fn redial(&mut self, ticket: u64, skip: usize) {
+        let Some(call) = self.core.tickets.get(&ticket) else {
             return;
         };
-        match self.open_socket(to, local) {
-            Ok(route) => self.begin_call(ticket, route),
+        let endpoint = call.endpoint;
+        match self.open_socket(call.transport + skip, call.to, call.local) {
+            Ok((transport, route)) => {
+                let call = self.core.tickets.entry(ticket);
+                call.and_modify(|call| call.transport = transport);
+                self.begin_call(ticket, route);
+            }
+            // What the earlier transport found says more than the lack of a later one.
+            Err(_) if skip > 0 => self.core.end(endpoint, Status::Unreachable),
             Err(error) => self.core.give_up(endpoint, &error),
         }
     }
 }
 
 impl Core {
+    /// A client's socket has reached no listener.
+    pub fn nobody_answered(&mut self, ticket: u64) {
+        if let Some(call) = self.tickets.get(&ticket) {
+            self.hang_up(call.endpoint);
+            self.chores.push_back(Chore::Redial(ticket, 1));
+        }
+    }
+
     fn send_dial(&mut self, ticket: u64) {
         if let Some(call) = self.tickets.get_mut(&ticket) {
             call.step = Step::Dial;
@@ -124,6 +151,7 @@ impl Core {
             Error::new(Status::Closed, text)
         };
         let call = self.tickets.remove(&message.word).ok_or_else(gone)?;
+        self.endpoints[call.endpoint].remark = None;
         self.take_over(call.endpoint, route, message.bytes);
         Ok(())
     }
@@ -154,7 +182,8 @@ impl Core {
             }
             (id::ACCEPT, Step::Dial) => {
                 self.tickets.remove(&ticket);
-                self.endpoints[key].phase = Phase::Open;
+                let endpoint = &mut self.endpoints[key];
+                (endpoint.phase, endpoint.remark) = (Phase::Open, None);
                 let path = &mut self.paths[path];
                 (path.endpoint, path.ticket) = (Some(key), None);
                 self.chores
@@ -166,7 +195,7 @@ impl Core {
             }
             (id::AGAIN, _) => {
                 self.hang_up(key);
-                self.chores.push_back(Chore::Redial(ticket));
+                self.chores.push_back(Chore::Redial(ticket, 0));
             }
             (id::REJECT, step) => {
                 let error = match (wire::decode(message.word), step) {

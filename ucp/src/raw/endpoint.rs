@@ -56,6 +56,8 @@ pub(super) enum Phase {
     Knocking,
     /// A client, with this ticket, whose server has not accepted.
     Dialing(u64),
+    /// A server whose link to its client, on a faster network, has yet to connect.
+    Joining,
     Open,
 }
 
@@ -313,6 +315,7 @@ impl Core {
             if let Phase::Dialing(ticket) = endpoint.phase {
                 self.tickets.remove(&ticket);
             }
+            self.joining.remove(&key);
             (endpoint.outgoing, endpoint.ledger, endpoint.their_board) = (None, None, None);
             let cookie = endpoint.cookie;
             routes

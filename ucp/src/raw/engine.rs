@@ -18,12 +18,14 @@ use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
 use super::held::Message;
+use super::joining::Joining;
 use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
 use super::region::Mapping;
 use super::request::Request;
 use super::select::Plan;
 use super::shelf::Shelf;
+use super::sockets::Sockets;
 use super::stage::Stage;
 use super::timers::Timer;
 use super::{Context, Event, Outcome, wire};
@@ -76,8 +78,10 @@ pub(super) enum Chore {
     Announce(Key, Caller),
     /// Send a message, with this id and word, to a listener's caller. A new link has room for it.
     Say(IfaceId, Link, u8, u64, Vec<u8>),
-    /// Connect the client with this ticket again.
-    Redial(u64),
+    /// Connect the client with this ticket again, after skipping that many transports.
+    Redial(u64, usize),
+    /// Accept a client on its socket, as the link on this transport has failed.
+    Stay(Key, &'static str, Status),
     /// Fetch a matched offer.
     Fetch(Key),
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
@@ -124,7 +128,9 @@ pub(super) struct Core {
     /// The region that peers used last.
     pub recent_region: Weak<Mapping>,
     /// Each listener and its cookie.
-    pub listeners: Vec<(Key, u64)>,
+    pub listeners: Slab<(Sockets, u64)>,
+    /// By endpoint.
+    pub joining: HashMap<Key, Joining>,
     pub scratch: Vec<Key>,
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
@@ -176,7 +182,8 @@ impl Engine {
             admission: Admission::default(),
             hold_ids: HashSet::default(),
             recent_region: Weak::new(),
-            listeners: Vec::new(),
+            listeners: Slab::new(),
+            joining: HashMap::default(),
             scratch: Vec::new(),
             posting: None,
             budget: BUDGET,
@@ -305,7 +312,8 @@ impl Engine {
                 let _ = self.net[iface].send_short(link, id, word, &bytes);
                 self.core.unpushed = true;
             }
-            Chore::Redial(ticket) => self.redial(ticket),
+            Chore::Redial(ticket, skip) => self.redial(ticket, skip),
+            Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Help(request, help, key) => {
                 self.help(request, help, &key);

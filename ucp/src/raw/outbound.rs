@@ -131,6 +131,7 @@ impl Endpoint {
         self.outgoing.is_some()
             || !(self.controls.is_empty() && self.replies.is_empty() && self.queue.is_empty())
             || !self.stream.sends.is_empty()
+            || self.phase == Phase::Joining
     }
 }
 
@@ -222,8 +223,13 @@ impl Engine {
                 .outgoing
                 .as_ref()
                 .is_some_and(|outgoing| outgoing.started);
-            if endpoint.phase == Phase::Silent {
-                self.say_hello(key, route)?;
+            match endpoint.phase {
+                Phase::Silent => self.say_hello(key, route)?,
+                Phase::Joining => match self.say_join(key, route) {
+                    true => continue,
+                    false => return Err(Stop::Blocked),
+                },
+                _ => {}
             }
             if self.core.endpoints[key].phase == Phase::Knocking {
                 return Err(Stop::Blocked);
@@ -271,6 +277,7 @@ impl Engine {
             .core
             .endpoints
             .get(key)
+            .filter(|endpoint| endpoint.phase != Phase::Joining)
             .and_then(|endpoint| endpoint.route)
         {
             // What does not go now goes with the next pump, which also sees any error.

@@ -13,7 +13,7 @@ use uct::{Attr, Caps, Flow, IfaceId, MemoryType, Message, Scope};
 use super::EndpointId;
 use super::config::ProtoInfo;
 use super::endpoint::{Endpoint, Lane, Links, Path, Peer, Phase, Route};
-use super::engine::{Chore, Core, Engine};
+use super::engine::{Chore, Core, Engine, Opened};
 use super::origin;
 use super::packed::{self, Entries, Kind};
 use super::select::{Inputs, Plan, by_type};
@@ -47,11 +47,12 @@ pub(super) struct Survey {
 impl Engine {
     /// What a peer needs in order to connect.
     pub fn address(&self, network_only: bool) -> Vec<u8> {
-        let ifaces = self
-            .core
-            .ifaces
-            .iter()
-            .filter(|it| it.listed && (!network_only || it.attr.scope == Scope::Network));
+        self.address_of(|it| !network_only || it.attr.scope == Scope::Network)
+    }
+
+    /// The same, with only the interfaces that are `wanted`.
+    pub(super) fn address_of(&self, wanted: impl Fn(&Opened) -> bool) -> Vec<u8> {
+        let ifaces = self.core.ifaces.iter().filter(|it| it.listed && wanted(it));
         let parts: Vec<_> = ifaces
             .map(|iface| (iface.name, self.net[iface.id].address()))
             .chain([(origin::ENTRY, origin::here())])
@@ -126,13 +127,13 @@ impl Engine {
         Ok(survey)
     }
 
-    /// Opens a link on the best of these lanes that takes one, noting why the better ones did not.
-    pub(super) fn open_route(&mut self, survey: &mut Survey, within: Scope) -> Option<Route> {
-        for reach in survey
-            .messages
-            .iter()
-            .filter(|reach| reach.attr.scope <= within)
-        {
+    /// Opens a link on the best `wanted` lane that takes one, noting why the better ones did not.
+    pub(super) fn open_route(
+        &mut self,
+        survey: &mut Survey,
+        wanted: impl Fn(&Reach) -> bool,
+    ) -> Option<Route> {
+        for reach in survey.messages.iter().filter(|reach| wanted(reach)) {
             let iface = reach.iface;
             match self.net[iface].connect(&reach.address, self.core.paths.next_key().to_bits()) {
                 Ok(link) => return Some(self.core.add_path(iface, link)),
@@ -158,7 +159,7 @@ impl Engine {
             Some(key) => key,
             None => {
                 let route = self
-                    .open_route(&mut survey, Scope::Network)
+                    .open_route(&mut survey, |_| true)
                     .ok_or_else(|| unreachable(&survey))?;
                 let key = self.core.add_endpoint(route, Phase::Silent);
                 self.core.pair(key, pair);
@@ -192,7 +193,7 @@ impl Engine {
     }
 
     /// Gives an endpoint its lanes and its tables.
-    fn acquaint(&mut self, key: Key, survey: Survey) -> Result<()> {
+    pub(super) fn acquaint(&mut self, key: Key, survey: Survey) -> Result<()> {
         let Some(route) = self
             .core
             .endpoints
@@ -393,6 +394,13 @@ impl Core {
 
     /// One of an endpoint's links has ended.
     pub fn link_closed(&mut self, key: Key, path: Key, cause: Status) {
+        match self.endpoints[key].phase {
+            Phase::Joining => return self.join_failed(key, cause),
+            Phase::Dialing(ticket) if cause == Status::Unreachable => {
+                return self.nobody_answered(ticket);
+            }
+            _ => {}
+        }
         let endpoint = &mut self.endpoints[key];
         let links = std::mem::replace(&mut endpoint.links, Links::Crossed);
         if endpoint.spare.take_if(|route| route.path == path).is_some() {

@@ -106,13 +106,13 @@ fn a_death_ends_every_kind_of_request(route: Route) {
     worker.progress();
     child.kill();
 
-    let reset = Err(Status::ConnectionReset);
+    let reset = Err(route.death());
     assert_eq!(
         with_buffers.map(|request| status(request.wait())),
         [reset; 4]
     );
     assert_eq!(status(without.into_iter().next().unwrap().wait()), reset);
-    assert_eq!(endpoint.ended().blocking(), Status::ConnectionReset);
+    assert_eq!(endpoint.ended().blocking(), route.death());
     assert_eq!(status(offered.recv(vec![0; 64 << 20]).blocking()), reset);
     assert_eq!(status(endpoint.send(1, "late").blocking()), reset);
     assert_eq!(status(endpoint.put("late", &key, 0).blocking()), reset);
@@ -166,7 +166,7 @@ fn a_death_at_any_moment_delivers_no_half_message(route: Route) {
         });
         let cause = endpoint.ended().blocking();
         assert!(
-            matches!(cause, Status::ConnectionReset | Status::Unreachable),
+            [route.death(), Status::Unreachable].contains(&cause),
             "{cause}"
         );
         // What the child sent last is whole too.
@@ -214,7 +214,7 @@ fn a_death_wakes_a_sleeper(route: Route) {
             child.kill();
         });
         let send = endpoint.send_sync(1, "anyone?").blocking();
-        assert_eq!(status(send), Err(Status::ConnectionReset));
+        assert_eq!(status(send), Err(route.death()));
     });
 }
 

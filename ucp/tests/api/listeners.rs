@@ -10,11 +10,15 @@ use ucp::{Access, Incoming, Listener, Status, Worker};
 
 use crate::harness::*;
 
-between_workers!(
+with_fabrics!(
+    [cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6,
+        #[ignore = "needs the RDMA guest"] rdma_cm_guest = RdmaCm]
     a_dialed_pair_carries_everything,
     messages_sent_before_the_accept_arrive,
     another_thread_accepts_on_its_own_worker,
     a_client_learns_that_it_was_turned_away,
+);
+between_workers!(
     a_graceful_close_delivers_first,
     a_forced_close_cancels_and_resets,
     the_last_clone_closes_in_the_background,
@@ -27,7 +31,7 @@ once!(
     bad_socket_addresses_are_explained
 );
 
-fn next_client(listener: &Listener, workers: [&Worker; 2]) -> Incoming {
+pub fn next_client(listener: &Listener, workers: [&Worker; 2]) -> Incoming {
     let mut client = None;
     until(|| {
         workers.iter().for_each(|worker| _ = worker.progress());
@@ -42,7 +46,7 @@ fn dialed(route: Route) -> (Pair, Listener) {
 }
 
 /// `a` is the client.
-fn dial(a: Worker, b: Worker, socket: &str) -> (Pair, Listener) {
+pub fn dial(a: Worker, b: Worker, socket: SocketAddr) -> (Pair, Listener) {
     let (a, b) = (Arc::<Worker>::from(a), Arc::<Worker>::from(b));
     let listener = b.listen(socket).unwrap();
     let ab = a.dial(listener.local_addr()).unwrap();
@@ -52,7 +56,7 @@ fn dial(a: Worker, b: Worker, socket: &str) -> (Pair, Listener) {
     (pair, listener)
 }
 
-fn use_every_protocol(pair: &Pair) {
+pub fn use_every_protocol(pair: &Pair) {
     sizes().step_by(5).for_each(|len| pair.exchange(len));
     pair.ba.stream_send(pattern(1, 1 << 20)).start().detach();
     let got = pair
@@ -76,10 +80,9 @@ fn a_dialed_pair_carries_everything(route: Route) {
     );
     drop(listener);
     use_every_protocol(&pair);
-    let lane = if route.is_tcp() { "tcp" } else { "shm" };
     assert_eq!(
         [pair.ab.transports()[0], pair.ba.transports()[0]],
-        [lane; 2]
+        [route.lane(); 2]
     );
 }
 
@@ -306,7 +309,7 @@ fn strangers_do_not_stop_a_listener(route: Route) {
 fn a_local_pair_moves_to_shared_memory() {
     alone(|| {
         let [a, b] = [0; 2].map(|_| Worker::new(&context(&[])).unwrap());
-        let (pair, _listener) = dial(a, b, "127.0.0.1:0");
+        let (pair, _listener) = dial(a, b, Route::Shm.socket());
         use_every_protocol(&pair);
         assert_eq!(
             [pair.ab.transports()[0], pair.ba.transports()[0]],

@@ -10,6 +10,7 @@ mod datatypes;
 mod death;
 mod detours;
 mod examples;
+mod fabrics;
 mod flood;
 mod futures;
 mod keys;

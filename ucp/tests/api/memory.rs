@@ -70,6 +70,11 @@ pub fn resident() -> usize {
     (kib("RssAnon:") + kib("RssShmem:")) << 10
 }
 
+/// How many this thread has made.
+pub fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
+
 pub fn descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
 }
@@ -81,7 +86,7 @@ fn assert_steady(what: &str, len: usize, mut round: impl FnMut()) {
     let mut counts = Vec::with_capacity(6);
     for _ in 0..6 {
         let before = ALLOCATIONS.get();
-        (0..if len > 100_000 { 20 } else { 200 }).for_each(|_| round());
+        (0..scaled(if len > 100_000 { 20 } else { 200 })).for_each(|_| round());
         match ALLOCATIONS.get() - before {
             0 => return,
             count => counts.push(count),
@@ -92,7 +97,7 @@ fn assert_steady(what: &str, len: usize, mut round: impl FnMut()) {
 
 fn the_steady_state_allocates_nothing(route: Route) {
     let pair = Pair::new(route);
-    for len in [8, 4096, 30_000, 1 << 20] {
+    for len in [8, 4096, 30_000, scaled(1 << 20)] {
         let source: Arc<[u8]> = pattern(1, len).into();
         let (local, _) = pair.region(len, Access::ReadWrite);
         let (bytes, room) = (|| source.clone(), || local.slice(..).unwrap());

@@ -14,9 +14,15 @@ use ucp::{Access, MemoryType, Status, Worker};
 
 use crate::harness::*;
 
-between_workers!(
+// The stand-in's cards do not survive a fork.
+on_routes!(
+    [cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6,
+        #[ignore = "needs the RDMA guest"] rc_guest = RcGuest,
+        #[ignore = "needs the RDMA guest"] ud_guest = UdGuest]
     a_forked_child_does_not_hide_its_parents_death,
     a_forked_child_tidies_up_and_opens_its_own_context,
+);
+between_workers!(
     an_exit_loses_no_completed_send_to_a_late_receiver,
     a_worker_is_dropped_while_its_peer_is_stopped,
     signals_are_left_alone,
@@ -74,7 +80,7 @@ fn a_forked_child_does_not_hide_its_parents_death(route: Route) {
     let again = worker.connect(&child.address).map_err(|it| it.status());
     let again = again.and_then(|it| status(it.send_sync(1, ()).timeout(PATIENCE / 2).blocking()));
     kill_process(heir, Signal::KILL).expect("it has outlived its parent");
-    assert_eq!(ended, Some(Status::ConnectionReset));
+    assert_eq!(ended, Some(route.death()));
     assert_eq!(again, Err(Status::Unreachable));
 }
 

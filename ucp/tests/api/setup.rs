@@ -16,12 +16,7 @@ once!(
 fn an_endpoint_names_and_explains_its_route(route: Route) {
     let pair = Pair::new(route);
     let (transports, text) = (pair.ab.transports(), pair.ab.explain());
-    let expected = match route {
-        Route::ToSelf => "self",
-        Route::Cma | Route::Shm => "shm",
-        Route::Tcp4 | Route::Tcp6 => "tcp",
-    };
-    assert_eq!(transports[0], expected);
+    assert_eq!(transports[0], route.lane());
     assert_eq!(text.contains("shared copy"), route == Route::Cma, "{text}");
     assert_eq!(transports.contains(&"cma"), route == Route::Cma);
     assert!(transports.iter().all(|name| text.contains(name)), "{text}");

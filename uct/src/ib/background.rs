@@ -49,6 +49,11 @@ impl Sleeper {
         let _ = poll(&mut fds, limit.as_ref());
         fds[0].revents().is_empty() && PollFlags::IN.contains(fds[1].revents())
     }
+
+    /// Waits for that long. Returns false if the thread was told to end.
+    pub fn nap(&self, time: Duration) -> bool {
+        self.sleep(self.0.as_fd(), Some(time))
+    }
 }
 
 pub struct Background {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::device::{Device, Region, insist};
 use super::queue::{Remote, Span};
@@ -74,13 +74,31 @@ impl Buffers {
     }
 
     /// The most memory that this process may lock, if there is a limit that it is held to.
-    pub fn locked_limit() -> Option<usize> {
+    fn locked_limit() -> Option<usize> {
         let exempt =
             capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
         getrlimit(Resource::Memlock)
             .current
             .filter(|_| !exempt)
             .map(|limit| limit as usize)
+    }
+
+    /// Leaves a transport out, rather than fail every worker, where not even one could start with
+    /// its first `bytes` of buffers.
+    pub fn check_limit(what: &str, bytes: usize) -> Result<()> {
+        // A card's own queues take about as much as the buffers.
+        let needed = 2 * bytes;
+        let Some(limit) = Self::locked_limit().filter(|&limit| limit < needed) else {
+            return Ok(());
+        };
+        let message = format!(
+            "{what} need {} KiB of locked memory for each worker, but the limit is {} KiB; \
+             raise it with `ulimit -l unlimited` (Docker: --ulimit memlock=-1)",
+            needed >> 10,
+            limit >> 10
+        );
+        ucs::warn_once!("{message}");
+        Err(Error::new(Status::NoMemory, message))
     }
 
     /// Adds buffers until there are `count`. After an error, those that were added stay.

@@ -16,6 +16,7 @@ use ucs::{Error, Result, Status};
 
 use super::place::Place;
 use super::sys::{self, Verbs};
+use crate::private::PrivateDevice;
 
 /// The process, since a forked child cannot use its parent's devices, and the library's own device.
 type Identity = (u32, usize);
@@ -33,6 +34,7 @@ pub struct Device {
     process: u32,
     context: NonNull<sys::Context>,
     pd: NonNull<sys::Pd>,
+    private: Option<PrivateDevice>,
 }
 
 // SAFETY: libibverbs lets any thread use any object.
@@ -103,7 +105,9 @@ impl Device {
                 (verbs.close_device)(context.as_ptr());
                 return Err(failure);
             };
+            let fd = context.as_ref().cmd_fd;
             let device = Self {
+                private: (fd >= 0).then(|| PrivateDevice::new(fd)),
                 verbs: Arc::clone(verbs),
                 place: Place::of_device(format!("{directory}/device").as_ref()),
                 directory: directory.into(),
@@ -268,6 +272,7 @@ impl Drop for Device {
         if self.is_inherited() {
             return;
         }
+        self.private = None;
         // SAFETY: every object in the domain holds the device, so none is left.
         unsafe {
             (self.verbs.dealloc_pd)(self.pd());

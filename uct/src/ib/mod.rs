@@ -10,6 +10,7 @@ mod background;
 mod buffers;
 pub mod cm;
 mod config;
+mod custody;
 mod device;
 mod gpu_direct;
 mod memory;

@@ -16,6 +16,8 @@ pub fn groups_for(attr: Attr) -> Vec<&'static str> {
         ("lending", has(Caps::LENDS)),
         ("boards", has(Caps::SHARED_MEMORY)),
         ("one_sided", has(Caps::ONE_SIDED)),
+        ("registered", has(Caps::REGISTERED)),
+        ("atomics", has(Caps::ATOMICS)),
         ("listeners", has(Caps::SOCKETS)),
     ];
     groups

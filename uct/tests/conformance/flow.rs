@@ -49,8 +49,16 @@ pub fn push_sends_without_progress(subject: &Subject) {
 pub fn pausing_loses_nothing(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     net.nodes[far.node].recorder.flow = Flow::Pause;
-    let len = |seed: usize| if seed % 50 == 49 { 200_000 } else { seed };
-    let notes: Vec<Note> = (0..500).map(|seed| Note::new(seed, len(seed))).collect();
+    let len = |seed: usize| {
+        if seed % 50 == 49 {
+            subject.scaled(200_000)
+        } else {
+            seed
+        }
+    };
+    let notes: Vec<Note> = (0..subject.scaled(500).max(100))
+        .map(|seed| Note::new(seed, len(seed)))
+        .collect();
     net.exchange(near, far, &notes);
 
     // What a pause left behind keeps the worker awake.
@@ -91,7 +99,7 @@ impl Sink for Meter {
 
 pub fn steady_state_allocates_nothing(subject: &Subject) {
     let (mut net, near, _) = Net::pair(subject);
-    let payload = vec![1; 300_000];
+    let payload = vec![1; subject.scaled(300_000).max(10_000)];
     let mut meter = Meter(0);
     let mut round = || {
         let mut offered = meter.0;
@@ -101,7 +109,7 @@ pub fn steady_state_allocates_nothing(subject: &Subject) {
                 .for_each(|node| _ = node.worker.progress(&mut meter));
             meter.0
         };
-        for len in [8, 8, 8, 8000, 8000, 8000, 300_000, 8] {
+        for len in [8, 8, 8, 8000, 8000, 8000, payload.len(), 8] {
             let mut rest = None;
             while rest.is_none_or(|rest: &[u8]| !rest.is_empty()) {
                 let (sent, taken) = match rest {
@@ -118,8 +126,8 @@ pub fn steady_state_allocates_nothing(subject: &Subject) {
         }
         until(|| poll(&mut net) == offered);
     };
-    (0..100).for_each(|_| round());
+    (0..subject.scaled(100)).for_each(|_| round());
     let before = allocations::count();
-    (0..100).for_each(|_| round());
+    (0..subject.scaled(100)).for_each(|_| round());
     assert_eq!(allocations::count(), before);
 }

@@ -1,6 +1,6 @@
 //! Links that are made by socket address.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use rustix::net::{self, AddressFamily, SocketType};
 use ucs::{Status, slab::Key};
@@ -9,24 +9,12 @@ use crate::harness::{End, Net, Note, Subject};
 
 const TOKEN: u64 = 77;
 
-/// Any port on the loopback address of the subject's family.
-fn loopback(subject: &Subject) -> SocketAddr {
-    let entries = subject
-        .settings
-        .entries(&uct::registry::tables().collect::<Vec<_>>());
-    let ip: IpAddr = match entries.iter().any(|entry| entry.value == "inet6") {
-        true => Ipv6Addr::LOCALHOST.into(),
-        false => Ipv4Addr::LOCALHOST.into(),
-    };
-    (ip, 0).into()
-}
-
 /// Three workers, the second of which listens and has a link from the first.
 fn dialed(subject: &Subject) -> (Net, End, End, (Key, SocketAddr)) {
     let mut net = Net::of(subject, 3);
     let listener = net.nodes[1]
         .iface()
-        .listen(loopback(subject), TOKEN)
+        .listen((subject.hosts[1], 0).into(), TOKEN)
         .unwrap();
     let near = net.dial(0, listener.1);
     net.until(|net| !net.nodes[1].recorder.accepted.is_empty());
@@ -38,7 +26,11 @@ fn dialed(subject: &Subject) -> (Net, End, End, (Key, SocketAddr)) {
 pub fn a_dialed_link_carries_messages(subject: &Subject) {
     let (mut net, near, far, (_, address)) = dialed(subject);
     net.exchange(far, near, &[Note::new(1, 8)]);
-    net.exchange(near, far, &[Note::new(2, 8), Note::new(3, 1 << 20)]);
+    net.exchange(
+        near,
+        far,
+        &[Note::new(2, 8), Note::new(3, subject.scaled(1 << 20))],
+    );
     let (local, remote) = net.iface(near).socket_addresses(near.link).unwrap();
     assert_eq!(remote, address);
     assert_eq!(
@@ -46,7 +38,7 @@ pub fn a_dialed_link_carries_messages(subject: &Subject) {
         Some((remote, local))
     );
 
-    let from = Some(loopback(subject));
+    let from = Some((subject.hosts[0], 0).into());
     let bound = net
         .open(0, |iface, token| iface.dial(address, from, token))
         .unwrap();
@@ -64,7 +56,7 @@ pub fn links_outlive_their_listener(subject: &Subject) {
 
 pub fn a_refused_dial_is_unreachable(subject: &Subject) {
     // Holds a port that nobody listens on.
-    let any = loopback(subject);
+    let any = SocketAddr::new(subject.hosts[1], 0);
     let family = if any.is_ipv4() {
         AddressFamily::INET
     } else {
@@ -101,7 +93,7 @@ pub fn a_link_moves_between_workers(subject: &Subject) {
         .open(2, |iface, token| iface.attach(detached, token))
         .unwrap();
     net.expect(moved, &[early]);
-    net.exchange(moved, near, &[Note::new(3, 100_000)]);
+    net.exchange(moved, near, &[Note::new(3, subject.scaled(100_000))]);
     assert_eq!(net.log(far).notes, []);
 
     drop(net.iface(moved).detach(moved.link));

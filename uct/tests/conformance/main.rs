@@ -12,6 +12,8 @@ mod messages;
 mod neighbours;
 mod one_sided;
 mod peers;
+mod rdma;
+mod registered;
 mod tcp;
 mod waking;
 
@@ -53,6 +55,15 @@ macro_rules! group {
     (one_sided $with:tt) => {
         checks!($with one_sided: get_reads_every_size put_writes_every_size
             block_lists_scatter_and_gather a_closed_link_refuses_transfers);
+    };
+    (registered $with:tt) => {
+        checks!($with registered: a_get_sees_earlier_puts rights_and_bounds_are_enforced
+            a_dropped_registration_is_revoked a_refusal_spares_other_links
+            read_only_memory_can_be_sent remapped_memory_is_never_stale
+            transfers_end_when_their_link_is_closed transfers_to_a_killed_peer_fail);
+    };
+    (atomics $with:tt) => {
+        checks!($with registered: atomics_return_the_old_value);
     };
     (listeners $with:tt) => {
         checks!($with listeners: a_dialed_link_carries_messages links_outlive_their_listener
@@ -98,7 +109,7 @@ transports! {
     on_shm [] = Subject::named("shm") => messages peers neighbours lending boards;
     on_cma [] = Subject::named("cma") => neighbours one_sided;
     on_tcp_ipv4 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet") => messages peers listeners;
-    on_tcp_ipv6 [] = Subject::named("tcp").with("TCP_AF_PRIO", "inet6") => messages peers listeners;
+    on_tcp_ipv6 [] = tcp_over_ipv6() => messages peers listeners;
     on_cuda_copy [] = gpu(Vendor::Cuda, "cuda_copy", Host, Cuda) => one_sided;
     on_cuda_ipc [] = gpu(Vendor::Cuda, "cuda_ipc", Cuda, Cuda) => neighbours one_sided;
     on_cuda_ipc_managed [] = gpu(Vendor::Cuda, "cuda_ipc", CudaManaged, Cuda) => neighbours one_sided;
@@ -111,6 +122,24 @@ transports! {
     on_supa_sudrv_ipc [] = gpu(Vendor::Sudrv, "supa_ipc", Supa, Supa) => neighbours one_sided;
     on_rocm_copy [] = gpu(Vendor::Hip, "rocm_copy", Host, Rocm) => one_sided;
     on_rocm_ipc [] = gpu(Vendor::Hip, "rocm_ipc", Rocm, Rocm) => neighbours one_sided;
+    on_rc_stand_in [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in("rc_verbs") => messages peers one_sided registered atomics;
+    on_rc_guest [ignore = "needs the RDMA guest"] = rdma::guest("rc_verbs") => messages peers one_sided registered atomics;
+    on_ud_stand_in [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in("ud_verbs") => messages peers;
+    on_ud_guest [ignore = "needs the RDMA guest"] = rdma::guest("ud_verbs") => messages peers;
+    on_rc_mlx5_stand_in [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in("rc_mlx5") => messages peers one_sided registered atomics;
+    on_rc_mlx5_stand_in_roce [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in_roce("rc_mlx5") => messages peers one_sided registered atomics;
+    on_dc_mlx5_stand_in [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in("dc_mlx5") => messages peers one_sided registered atomics;
+    on_dc_mlx5_stand_in_roce [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in_roce("dc_mlx5") => messages peers one_sided registered atomics;
+    on_ud_mlx5_stand_in [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in("ud_mlx5") => messages peers;
+    on_ud_mlx5_stand_in_roce [ignore = "needs the headers of libibverbs-dev"] = rdma::stand_in_roce("ud_mlx5") => messages peers;
+    on_cm_guest [ignore = "needs the RDMA guest"] = rdma::guest("cm") => messages peers listeners;
+}
+
+fn tcp_over_ipv6() -> Subject {
+    Subject {
+        hosts: [std::net::Ipv6Addr::LOCALHOST.into(); 2],
+        ..Subject::named("tcp").with("TCP_AF_PRIO", "inet6")
+    }
 }
 
 fn gpu(vendor: Vendor, name: &'static str, local: MemoryType, remote: MemoryType) -> Subject {

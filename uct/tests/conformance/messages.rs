@@ -4,12 +4,14 @@ use uct::Sent;
 
 use crate::harness::{Net, Note, Subject};
 
-/// More than any link holds at once.
-const LONG: usize = (24 << 20) + 5;
+/// More than a link holds at once.
+fn long(subject: &Subject) -> usize {
+    subject.scaled(24 << 20) + 5
+}
 
 pub fn short_messages_arrive_in_order(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
-    let notes: Vec<Note> = (0..20_000)
+    let notes: Vec<Note> = (0..subject.scaled(20_000))
         .map(|seed| Note::new(seed, seed % 131))
         .collect();
     for note in &notes {
@@ -21,7 +23,7 @@ pub fn short_messages_arrive_in_order(subject: &Subject) {
 pub fn turns_of_any_length_keep_their_order(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     let mut seed = 0;
-    for turn in 0..600 {
+    for turn in 0..subject.scaled(600).max(128) {
         let (from, to) = if turn % 2 == 0 {
             (near, far)
         } else {
@@ -42,8 +44,11 @@ pub fn turns_of_any_length_keep_their_order(subject: &Subject) {
 pub fn every_size_arrives_intact(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     let max_whole = net.nodes[0].attr().max_whole;
-    let edges = (8..=21).map(|bits| 1 << bits).chain([max_whole]);
-    let sizes = (0..200).chain(edges.flat_map(|edge| [edge - 17, edge - 1, edge, edge + 1]));
+    let edges = (8..=21 - subject.slowness.ilog2())
+        .map(|bits| 1 << bits)
+        .chain([max_whole]);
+    let sizes = (0..200).step_by(subject.slowness.isqrt());
+    let sizes = sizes.chain(edges.flat_map(|edge| [edge - 17, edge - 1, edge, edge + 1]));
     for (seed, len) in sizes.enumerate() {
         for header in [0, 1, 40, max_whole] {
             let (note, header) = (Note::new(seed, len), header.min(len));
@@ -61,7 +66,10 @@ pub fn every_size_arrives_intact(subject: &Subject) {
 pub fn long_payloads_land_in_place(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     let sizes = [70_001, 8, 1 << 20, 20_000, 30_000, 0, 3_000_001, 1];
-    let notes: Vec<Note> = sizes.into_iter().map(|len| Note::new(len, len)).collect();
+    let notes: Vec<Note> = sizes
+        .into_iter()
+        .map(|len: usize| Note::new(len, subject.scaled(len)))
+        .collect();
     for landing in [1021, 65_536, 4 << 20] {
         net.nodes[far.node].recorder.landing = vec![0; landing];
         net.exchange(near, far, &notes);
@@ -71,7 +79,7 @@ pub fn long_payloads_land_in_place(subject: &Subject) {
 pub fn whole_messages_pass_a_cut_one(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     net.nodes[far.node].recorder.landing = vec![0; 100_000];
-    let long = Note::new(0, LONG);
+    let long = Note::new(0, long(subject));
     let mut notes = vec![long.clone()];
     let mut rest = net.begin(near, &long, 16);
     net.until(|net| {
@@ -92,7 +100,7 @@ pub fn whole_messages_pass_a_cut_one(subject: &Subject) {
 
 pub fn a_cut_message_can_be_settled(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
-    let (long, next) = (Note::new(1, LONG), Note::new(2, 8));
+    let (long, next) = (Note::new(1, long(subject)), Note::new(2, 8));
     // The sender's buffer is gone once it has settled.
     let sent = {
         let lent = long.clone();
@@ -105,7 +113,7 @@ pub fn a_cut_message_can_be_settled(subject: &Subject) {
         }
         let settled = net.iface(near).settle(near.link, rest);
         assert!(settled <= rest.len());
-        LONG - rest.len() + settled
+        long.bytes.len() - rest.len() + settled
     };
     net.send(near, &next);
     net.until(|net| net.log(far).notes.len() == 2);
@@ -114,12 +122,12 @@ pub fn a_cut_message_can_be_settled(subject: &Subject) {
     assert!(notes[0].bytes == long.bytes[..sent]);
     assert_eq!(notes[1], next);
     net.log(far).forget();
-    net.exchange(near, far, &[Note::new(3, 300_000)]);
+    net.exchange(near, far, &[Note::new(3, subject.scaled(300_000))]);
 }
 
 pub fn both_ends_send_at_once(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
-    let (out, back) = (Note::new(1, LONG), Note::new(2, LONG));
+    let [out, back] = [1, 2].map(|seed| Note::new(seed, long(subject)));
     let mut rests = [
         (near, net.begin(near, &out, 8)),
         (far, net.begin(far, &back, 8)),
@@ -139,7 +147,8 @@ pub fn links_keep_their_own_order(subject: &Subject) {
     let links: Vec<_> = (0..20).map(|_| net.link()).collect();
     let note =
         |link: usize, turn: usize| Note::new(link * 100 + turn, (link + turn).pow(5) % 40_000);
-    for turn in 0..30 {
+    let turns = subject.scaled(30);
+    for turn in 0..turns {
         for (index, &(near, _)) in links.iter().enumerate() {
             net.send(near, &note(index, turn));
         }
@@ -147,7 +156,7 @@ pub fn links_keep_their_own_order(subject: &Subject) {
     for (index, &(_, far)) in links.iter().enumerate() {
         net.expect(
             far,
-            &(0..30).map(|turn| note(index, turn)).collect::<Vec<_>>(),
+            &(0..turns).map(|turn| note(index, turn)).collect::<Vec<_>>(),
         );
     }
 }

@@ -8,7 +8,7 @@ use std::iter;
 use ucs::Status;
 use uct::{Block, Scope, Sent, Transfer};
 
-use crate::harness::{Channel, Child, End, Memory, Net, Node, Subject, pattern};
+use crate::harness::{BOTH_RIGHTS, Channel, Child, End, Memory, Net, Node, Subject, pattern};
 
 const LEN: usize = 6 << 20;
 const LOCAL_SEED: usize = 1;
@@ -32,9 +32,13 @@ pub struct Target {
 
 impl Target {
     fn export(subject: &Subject, node: &Node) -> (Self, Memory) {
-        let memory = Memory::holding(subject, subject.remote_memory, &pattern(REMOTE_SEED, LEN));
+        let mut memory =
+            Memory::holding(subject, subject.remote_memory, &pattern(REMOTE_SEED, LEN));
         let (address, base, mut key) = (node.address(), memory.address(), Vec::new());
-        node.domain.export(base, LEN, &mut key).unwrap();
+        match node.domain.card() {
+            Some(_) => key = memory.expose(&*node.domain, BOTH_RIGHTS),
+            None => node.domain.export(base, LEN, &mut key).unwrap(),
+        }
         assert!(key.len() <= 255);
         (Self { address, base, key }, memory)
     }
@@ -74,6 +78,12 @@ impl Target {
         lists: &[Vec<Piece>],
     ) -> Result<(), Status> {
         let mut queued = Vec::new();
+        let most = match net.nodes[0].domain.card() {
+            Some(_) => Transfer::MAX_BLOCKS,
+            None => usize::MAX,
+        };
+        let lists = (lists.iter())
+            .flat_map(|list| list.chunks(most).chain(list.is_empty().then_some(&[][..])));
         for (cookie, pieces) in iter::zip(100.., lists) {
             let block = |&(here, there, len): &Piece| {
                 assert!(here + len <= local.len && there + len <= LEN);
@@ -123,7 +133,8 @@ fn with_target(subject: &Subject, test: impl FnOnce(&Target, &mut Net, End)) -> 
         test(&target, &mut net, end);
         return memory.contents();
     }
-    let mut child = Child::spawn(|parent| Target::serve(subject, &net.nodes[0], parent));
+    let mut child =
+        Child::spawn(|parent| Target::serve(subject, &Node::new(&subject.far()), parent));
     let target = Target::hear(&mut child.channel);
     let end = net.connect(0, &target.address);
     test(&target, &mut net, end);
@@ -164,24 +175,25 @@ fn spread(lengths: impl IntoIterator<Item = usize>) -> Vec<Piece> {
     lengths.into_iter().map(place).collect()
 }
 
-fn every_size() -> Vec<Vec<Piece>> {
+fn every_size(subject: &Subject) -> Vec<Vec<Piece>> {
     let edges = (5..=18).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1]);
-    let pieces = spread((0..20).chain(edges).chain([4 << 20]));
+    let pieces = spread((0..20).chain(edges).chain([(4 << 20) / subject.slowness]));
     pieces.into_iter().map(|piece| vec![piece]).collect()
 }
 
 pub fn get_reads_every_size(subject: &Subject) {
-    check(subject, &[(Way::Get, every_size())]);
+    check(subject, &[(Way::Get, every_size(subject))]);
 }
 
 pub fn put_writes_every_size(subject: &Subject) {
-    check(subject, &[(Way::Put, every_size())]);
+    check(subject, &[(Way::Put, every_size(subject))]);
 }
 
 pub fn block_lists_scatter_and_gather(subject: &Subject) {
     // More blocks than a system call takes, empty ones among them.
-    let many = spread((0..5000).map(|index| index * 37 % 1500));
-    let backwards = (0..1000).map(|index| (index * 4096, LEN - (index + 1) * 4096, 4096));
+    let many = spread((0..5000 / subject.slowness).map(|index| index * 37 % 1500));
+    let backwards =
+        (0..1000 / subject.slowness).map(|index| (index * 4096, LEN - (index + 1) * 4096, 4096));
     let steps = [
         (Way::Get, vec![Vec::new(), many.clone()]),
         (Way::Put, vec![backwards.collect(), Vec::new()]),

@@ -8,7 +8,7 @@ use crate::harness::{Channel, Child, End, Net, Note, Subject, until};
 
 /// The child's end of a link to the parent.
 pub fn join_parent(subject: &Subject, parent: &mut Channel) -> (Net, End) {
-    let mut net = Net::of(subject, 1);
+    let mut net = Net::of(&subject.far(), 1);
     let end = net.connect(0, &parent.receive());
     (net, end)
 }
@@ -27,13 +27,14 @@ pub fn a_killed_peer_is_reported_once(subject: &Subject) {
         (0..100_000).for_each(|seed| net.send(end, &note(seed)));
     });
     let (mut net, near, far) = Net::pair(subject);
-    let end = admit(&mut net, &mut child);
-    net.until(|net| net.log(end).notes.len() > 100);
+    child.channel.send(&net.nodes[0].address());
+    let end = net.accept(0);
+    net.until(|net| net.log(end).notes.len() > subject.scaled(100));
     child.signal(Signal::KILL);
     while net.log(end).closed.is_none() {
         net.nodes[end.node].sleep();
     }
-    assert_eq!(net.log(end).closed, Some(Status::ConnectionReset));
+    assert_eq!(net.log(end).closed, Some(subject.death));
 
     let (last, whole) = net.log(end).notes.split_last().unwrap();
     assert!(
@@ -137,9 +138,9 @@ fn send_asleep(net: &mut Net, end: End, note: &Note) {
 
 pub fn sleeping_peers_lose_no_wake_up(subject: &Subject) {
     let play = |net: &mut Net, end: End, serves: bool| {
-        for turn in 0..3000 {
-            let len = if turn % 500 == 499 {
-                12 << 20
+        for turn in 0..subject.scaled(3000).max(100) {
+            let len = if turn % 500 == 99 {
+                subject.scaled(12 << 20)
             } else {
                 turn % 90
             };

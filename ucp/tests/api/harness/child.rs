@@ -44,6 +44,10 @@ pub fn alone(test: impl FnOnce()) {
     print!("{text}");
 }
 
+pub(super) fn is_child() -> bool {
+    env::var_os(PARENT).is_some()
+}
+
 fn encode(address: &Address) -> String {
     address
         .as_bytes()

@@ -1,5 +1,6 @@
 //! Bytes that are cheap to make and to compare, even without optimization.
 
+use std::ops::Shr;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
@@ -7,6 +8,20 @@ use ucp::{External, MemoryType};
 
 /// A prime, so that a piece which is misplaced by whole pages or chunks shows.
 const PERIOD: usize = 262_139;
+
+/// By this power of two, a slow machine cuts the tests' long counts and lengths down.
+fn shrink() -> u32 {
+    static SHIFT: LazyLock<u32> = LazyLock::new(|| {
+        let text = std::env::var("FERRUX_TEST_SHRINK");
+        text.map_or(0, |text| text.parse().expect("a shift is a small number"))
+    });
+    *SHIFT
+}
+
+/// A long count or length, cut down for a slow machine.
+pub fn scaled<T: Shr<u32, Output = T> + From<u8> + Ord>(amount: T) -> T {
+    (amount >> shrink()).max(1.into())
+}
 
 /// `len` bytes that depend on `seed`.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
@@ -38,14 +53,14 @@ pub fn assert_same(got: &[u8], expected: &[u8]) {
 /// Sizes from 0 to 2 MiB, on both sides of each power of two and of the transports' largest
 /// whole messages.
 pub fn sizes() -> impl Iterator<Item = usize> + Clone {
-    let powers = (0..=21).flat_map(|shift| (1 << shift) - 1..=(1 << shift) + 1);
+    let powers = (0..=21 - shrink()).flat_map(|shift| (1 << shift) - 1..=(1 << shift) + 1);
     let whole = [8448, 16896].into_iter();
     powers.chain(whole.flat_map(|limit| [48, 17, 16, 1, 0].map(|less| limit + 1 - less)))
 }
 
 /// A size up to `2^max_shift`, with every magnitude equally likely.
 pub fn random_size(rng: &mut Rng, max_shift: u32) -> usize {
-    let limit = 1 << rng.u32(0..=max_shift);
+    let limit = 1 << rng.u32(0..=max_shift.min(if shrink() > 0 { 20 - shrink() } else { 64 }));
     rng.usize(0..=limit)
 }
 

@@ -2,7 +2,10 @@
 
 mod child;
 mod data;
+mod fabric;
+mod system_calls;
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -14,7 +17,9 @@ use ucp::{
 };
 
 pub use child::{Child, alone, parent};
-pub use data::{Unaligned, assert_same, pattern, random_size, sizes};
+pub use data::{Unaligned, assert_same, pattern, random_size, scaled, sizes};
+pub use fabric::guest_address;
+pub use system_calls::system_calls;
 
 /// The longest that a test waits for any one thing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,9 +27,10 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Makes `name::shm` and so on from each `fn name(route: Route)`, for the listed routes.
 macro_rules! on_routes {
     ($routes:tt $($name:ident),+ $(,)?) => {$(on_routes!(@one $routes $name);)+};
-    (@one [$($test:ident = $route:ident),+] $name:ident) => {
+    (@one [$($(#[$attribute:meta])* $test:ident = $route:ident),+] $name:ident) => {
         mod $name {$(
             #[test]
+            $(#[$attribute])*
             fn $test() {
                 let name = concat!(module_path!(), "::", stringify!($test));
                 $crate::harness::run(name, || super::$name($crate::harness::Route::$route));
@@ -33,17 +39,30 @@ macro_rules! on_routes {
     };
 }
 
+/// For the listed routes, and those over RDMA.
+macro_rules! with_fabrics {
+    ([$($(#[$attribute:meta])* $test:ident = $route:ident),*] $($name:ident),+ $(,)?) => {
+        on_routes!([
+            $($(#[$attribute])* $test = $route,)*
+            #[ignore = "needs the headers of libibverbs-dev"] rc_stand_in = Rc,
+            #[ignore = "needs the headers of libibverbs-dev"] ud_stand_in = Ud,
+            #[ignore = "needs the RDMA guest"] rc_guest = RcGuest,
+            #[ignore = "needs the RDMA guest"] ud_guest = UdGuest
+        ] $($name),+);
+    };
+}
+
 /// For every route.
 macro_rules! on_every_route {
     ($($name:ident),+ $(,)?) => {
-        on_routes!([to_self = ToSelf, cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
+        with_fabrics!([to_self = ToSelf, cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
     };
 }
 
 /// For every route that leads to another worker.
 macro_rules! between_workers {
     ($($name:ident),+ $(,)?) => {
-        on_routes!([cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
+        with_fabrics!([cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6] $($name),+);
     };
 }
 
@@ -63,6 +82,7 @@ macro_rules! once {
 pub fn run(path: &'static str, test: impl FnOnce()) {
     let (_, name) = path.split_once("::").expect("a path starts with the crate");
     child::TEST.set(name);
+    fabric::start_test(child::is_child());
     let (_running, ended) = mpsc::channel::<()>();
     thread::spawn(move || {
         if ended.recv_timeout(5 * PATIENCE) == Err(RecvTimeoutError::Timeout) {
@@ -85,6 +105,14 @@ pub enum Route {
     Shm,
     Tcp4,
     Tcp6,
+    /// On the stand-in's InfiniBand card.
+    Rc,
+    Ud,
+    /// Between the two Soft-RoCE devices of `tests/rdma/guest`, whose cable may lose packets.
+    RcGuest,
+    UdGuest,
+    /// As `RcGuest`, with listeners on rdma_cm.
+    RdmaCm,
 }
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -99,6 +127,7 @@ pub fn context(settings: Settings) -> Context {
 }
 
 impl Route {
+    /// Those that need no device.
     pub const ALL: [Self; 5] = [Self::ToSelf, Self::Cma, Self::Shm, Self::Tcp4, Self::Tcp6];
 
     /// The value of `UCX_TLS` that allows only this route.
@@ -108,6 +137,28 @@ impl Route {
             Self::Cma => "posix,cma",
             Self::Shm => "posix",
             Self::Tcp4 | Self::Tcp6 => "tcp",
+            Self::Rc | Self::RcGuest | Self::RdmaCm => "rc_verbs",
+            Self::Ud | Self::UdGuest => "ud_verbs",
+        }
+    }
+
+    /// The name of the transport that carries its messages.
+    pub fn lane(self) -> &'static str {
+        match self {
+            Self::Cma | Self::Shm => "shm",
+            _ => self.transports(),
+        }
+    }
+
+    pub fn is_rdma(self) -> bool {
+        !Self::ALL.contains(&self)
+    }
+
+    /// How an endpoint ends whose peer was killed.
+    pub fn death(self) -> Status {
+        match self.is_rdma() {
+            true => Status::PeerTimeout,
+            false => Status::ConnectionReset,
         }
     }
 
@@ -115,13 +166,14 @@ impl Route {
         matches!(self, Self::Tcp4 | Self::Tcp6)
     }
 
-    /// Where to listen.
-    pub fn socket(self) -> &'static str {
-        if self == Self::Tcp6 {
-            "[::1]:0"
-        } else {
-            "127.0.0.1:0"
-        }
+    /// Where the last context that this thread has made should listen.
+    pub fn socket(self) -> SocketAddr {
+        let host = match self {
+            Self::Tcp6 => Ipv6Addr::LOCALHOST.into(),
+            Self::RdmaCm => fabric::last_address(),
+            _ => Ipv4Addr::LOCALHOST.into(),
+        };
+        SocketAddr::new(host, 0)
     }
 
     /// A context for this route. `settings` win over the route's own.
@@ -138,7 +190,7 @@ impl Route {
             ("TCP_AF_PRIO", family),
             ("RNDV_SCHEME", scheme),
         ];
-        context(&[&own, settings].concat())
+        context(&[&own, &fabric::settings(self)[..], settings].concat())
     }
 
     pub fn worker(self) -> Worker {

@@ -19,6 +19,7 @@ use self::addresses::Addresses;
 use self::config::CmConfig;
 use self::ids::Channel;
 use self::wire::CmWire;
+use super::custody::Guarded;
 use super::reliable::Reliable;
 use super::sys::rdmacm::RdmaCm;
 use crate::net_devices::DevicesConfig;
@@ -68,6 +69,6 @@ impl MemoryDomain for Domain {
             self.config.rules(),
         );
         let wire = CmWire::open(self, station, &env.registrar)?;
-        Ok(Box::new(Reliable::new(wire, station, &env, rules)?))
+        Reliable::new(wire, station, &env, rules).map(Guarded::boxed)
     }
 }

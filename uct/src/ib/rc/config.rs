@@ -32,6 +32,9 @@ ucs::config_table! {
         FC_WND_SIZE => window: Count = "128",
         /// The time between two checks that a silent peer still exists; `inf` turns them off.
         KEEPALIVE_INTERVAL => keepalive_interval: Time = "2s",
+        /// With more peers expected than this (see UCX_NUM_EPS), messages prefer a transport that
+        /// needs no queue pair for each.
+        MAX_NUM_EPS => max_peers: Count = "256",
         /// How long a peer's process may leave a new link unanswered.
         CONNECT_TIMEOUT => connect_timeout: Time = "30s",
     }

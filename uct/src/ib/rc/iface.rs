@@ -19,6 +19,7 @@ use super::transfers::Way;
 use super::upkeep::FIRST_RECEIVES;
 use super::wire::{Address, Header, Secret, kind};
 use crate::ib::buffers::Pool;
+use crate::ib::custody::Ward;
 use crate::ib::gpu_direct::GpuDirect;
 use crate::ib::memory::Cached;
 use crate::ib::path::Path;
@@ -113,7 +114,9 @@ impl<Q: Queues> RcIface<Q> {
     }
 
     fn cost(&self, path: Option<&Path>) -> Cost {
-        self.domain.port.cost(path, self.domain.overhead)
+        let mut cost = self.domain.port.cost(path, self.domain.overhead);
+        cost.latency += self.domain.crowding;
+        cost
     }
 }
 
@@ -183,6 +186,11 @@ impl<Q: Queues> Iface for RcIface<Q> {
             events,
             watch: false,
         }
+    }
+
+    fn is_dormant(&self) -> bool {
+        // Mail rings a bell, and nothing else comes without a link.
+        self.links.entries.is_empty() && self.links.chores.is_empty()
     }
 
     fn ready(&mut self, source: u32, _: Readiness, sink: &mut dyn Sink) {

@@ -27,17 +27,21 @@ use self::iface::{FIRST_BUFFERS, RcIface};
 use self::switchboard::Switchboard;
 use super::buffers::Buffers;
 use super::config::IbConfig;
+use super::custody::Guarded;
 use super::memory::Memory;
 use super::port::Port;
 use super::queue::Queues;
 use super::verbs::VerbsQueues;
 use crate::net_devices::DevicesConfig;
+use crate::registry::ChoiceConfig;
 use crate::{
     Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, MemoryType, Registration,
 };
 
 /// Typical seconds for posting a request through libibverbs.
 const VERBS_OVERHEAD: f64 = 75e-9;
+/// Typical seconds for fetching a pair's state, once the card's cache cannot hold all of them.
+const CROWDING: f64 = 500e-9;
 
 /// The transport's line in the registry.
 pub static COMPONENT: Component = Component {
@@ -64,6 +68,8 @@ pub struct Domain<Q: Queues> {
     config: RcConfig,
     options: Q::Options,
     overhead: f64,
+    /// Seconds added to every latency.
+    crowding: f64,
     memory: Memory,
     /// Started with the first interface.
     switchboard: Mutex<Option<Arc<Switchboard<Q::Maker>>>>,
@@ -88,7 +94,12 @@ pub fn open<Q: Queues>(
             _ => suits(port),
         }
     })?;
-    check_locked_memory(&ports, config)?;
+    let bytes = ports.len() * FIRST_BUFFERS * config.shape().message;
+    Buffers::check_limit("reliable connections", bytes)?;
+    let peers = settings.read::<ChoiceConfig>()?.peers;
+    let is_crowded = peers
+        .value()
+        .is_some_and(|it| it.get() > config.max_peers.get());
     let domain = |port: &Arc<Port>, siblings| -> Result<Arc<dyn MemoryDomain>> {
         Ok(Arc::new(Domain::<Q> {
             memory: Memory::new(port, settings)?,
@@ -97,30 +108,12 @@ pub fn open<Q: Queues>(
             options: options.clone(),
             switchboard: Mutex::default(),
             overhead,
+            crowding: if is_crowded { CROWDING } else { 0.0 },
             siblings,
         }))
     };
     let siblings = ports[1..].iter().map(|port| domain(port, Vec::new()));
     domain(&ports[0], siblings.collect::<Result<_>>()?)
-}
-
-/// Leaves the transport out, rather than fail every worker, where not even one could start.
-fn check_locked_memory(ports: &[Arc<Port>], config: &RcConfig) -> Result<()> {
-    // A card's own queues take about as much as the buffers.
-    let needed = 2 * ports.len() * FIRST_BUFFERS * config.shape().message;
-    match Buffers::locked_limit() {
-        Some(limit) if limit < needed => {
-            let message = format!(
-                "reliable connections need {} KiB of locked memory for each worker, but the limit is \
-                 {} KiB; raise it with `ulimit -l unlimited` (Docker: --ulimit memlock=-1)",
-                needed >> 10,
-                limit >> 10
-            );
-            ucs::warn_once!("{message}");
-            Err(Error::new(Status::NoMemory, message))
-        }
-        _ => Ok(()),
-    }
 }
 
 impl<Q: Queues> MemoryDomain for Domain<Q> {
@@ -139,7 +132,7 @@ impl<Q: Queues> MemoryDomain for Domain<Q> {
                 Arc::clone(absent.insert(Arc::new(Switchboard::start(&self.port, &self.config)?)))
             }
         };
-        Ok(Box::new(RcIface::open(self, switchboard, env)?))
+        RcIface::open(self, switchboard, env).map(Guarded::boxed)
     }
 
     fn card(&self) -> Option<Card> {

@@ -11,6 +11,7 @@ use super::link::{Entry, Stage, Step};
 use super::links::Ready;
 use super::messages::post_inline;
 use super::wire::{Header, kind};
+use crate::ib::custody::Ward;
 use crate::ib::queue::Queues;
 use crate::{Flow, IfaceId, Link, Message, Sink};
 
@@ -170,9 +171,10 @@ impl<Q: Queues> RcIface<Q> {
         self.links
             .remove(link, cause, |pair| self.queues.destroy(pair), sink);
     }
+}
 
-    /// Closes every link, and waits until the peers' cards have taken what was sent.
-    pub(super) fn wind_up(&mut self) {
+impl<Q: Queues> Ward for RcIface<Q> {
+    fn wind_up(&mut self) {
         let mut last_event = Instant::now();
         loop {
             let events = self.links.read_mail(&mut Deaf) + self.poll(&mut Deaf);

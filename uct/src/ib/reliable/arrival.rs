@@ -50,14 +50,7 @@ impl<R: Copy + PartialEq> Station<R> {
             return;
         };
         let (kind, seq) = (header.kind, header.seq.get());
-        let is_ack = matches!(kind, Kind::Ack | Kind::Answer);
-        let held = body.first_chunk().filter(|_| is_ack);
-        let report = Report {
-            ack: header.ack.get(),
-            held: held.map_or(0, |bits| u128::from_le_bytes(*bits)),
-            probe: (kind == Kind::Answer).then_some(seq),
-        };
-        if !self.hear(key, report, sink) || is_ack {
+        if !self.hear(key, report_of(header, body), sink) || kind.is_ack() {
             return;
         }
         let link = &mut self.links[key];
@@ -80,6 +73,24 @@ impl<R: Copy + PartialEq> Station<R> {
             Err(End::Closed) => self.end(key, Status::ConnectionReset, Some(Reason::Ended), sink),
             Err(End::Malformed) => self.end(key, Status::Protocol, Some(Reason::Protocol), sink),
         }
+    }
+
+    /// Takes in what a packet acknowledges, with no owner to tell. Returns whether it says more.
+    pub fn overhear(&mut self, packet: &[u8]) -> bool {
+        let Some((header, body)) = Header::split(packet) else {
+            return false;
+        };
+        let handle = header.to.get() ^ self.identity.mask;
+        if let Some(key) = Key::from_bits(handle).filter(|_| header.kind.is_traffic())
+            && let Some(link) = self.links.get_mut(key)
+            && matches!(link.phase, Phase::Open | Phase::Closing)
+        {
+            link.patience.heard();
+            (link.sender).acknowledge(&mut self.flights, report_of(header, body));
+            self.owe(key, Owed::empty());
+            return !header.kind.is_ack();
+        }
+        true
     }
 
     /// The peer's end of an established link has spoken. Returns whether the link is there to
@@ -266,6 +277,16 @@ impl<R: Copy + PartialEq> Station<R> {
             }
             _ => self.tell(post, call, Notice::gone(from, to, Reason::Ended)),
         }
+    }
+}
+
+#[inline]
+fn report_of(header: Header, body: &[u8]) -> Report {
+    let held = body.first_chunk().filter(|_| header.kind.is_ack());
+    Report {
+        ack: header.ack.get(),
+        held: held.map_or(0, |bits| u128::from_le_bytes(*bits)),
+        probe: (header.kind == Kind::Answer).then_some(header.seq.get()),
     }
 }
 

@@ -8,9 +8,10 @@ use ucs::{Error, Result, Status, slab::Key};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Wire;
 use super::packet::VERSION;
 use super::station::{Detached, Identity, Rules, Station};
+use super::{Arrival, Wire};
+use crate::ib::custody::Ward;
 use crate::{Activity, Attr, Caps, Cost, Flow, Iface, IfaceEnv, IfaceId, Link, MemoryTypes};
 use crate::{Message, Readiness, Rest, Scope, Sent, Sink, Worker};
 
@@ -19,6 +20,8 @@ const FAREWELLS: usize = 3;
 /// How long it waits for the device to send them.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const LINGER_PAUSE: Duration = Duration::from_micros(100);
+/// The most packets that are kept for a worker that is away. More are lost.
+const MAX_OVERHEARD: usize = 2048;
 
 /// Comes before the wire's own address.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -43,6 +46,10 @@ impl Preamble {
 pub struct Reliable<W: Wire> {
     station: Station<W::Route>,
     wire: W,
+    /// The packets that came while the worker was away.
+    overheard: Vec<Box<[u8]>>,
+    /// Whether the next arrival makes the descriptor ready.
+    is_armed: bool,
 }
 
 impl<W: Wire> Reliable<W> {
@@ -55,7 +62,12 @@ impl<W: Wire> Reliable<W> {
             mask: u64::from_ne_bytes(Worker::random()?),
         };
         let station = Station::new(identity, rules, Instant::now());
-        Ok(Self { station, wire })
+        Ok(Self {
+            station,
+            wire,
+            overheard: Vec::new(),
+            is_armed: false,
+        })
     }
 
     /// Makes progress with no worker to watch the descriptor.
@@ -117,8 +129,14 @@ impl<W: Wire> Iface for Reliable<W> {
 
     fn progress(&mut self, sink: &mut dyn Sink) -> Activity {
         let station = &mut self.station;
+        let late = self.overheard.len();
+        if late > 0 {
+            for packet in std::mem::take(&mut self.overheard) {
+                station.arrive(Arrival::Packet(&packet, None), sink);
+            }
+        }
         let received = self.wire.receive(|arrival| station.arrive(arrival, sink));
-        let events = received.unwrap_or_else(|cause| station.fail(cause, sink));
+        let events = late + received.unwrap_or_else(|cause| station.fail(cause, sink));
         // Acknowledgements leave before the caller returns, as it may stay away for long.
         station.answer(&mut self.wire, sink);
         Activity {
@@ -127,16 +145,27 @@ impl<W: Wire> Iface for Reliable<W> {
         }
     }
 
+    fn is_dormant(&self) -> bool {
+        self.is_armed && self.station.links.is_empty() && self.overheard.is_empty()
+    }
+
     fn ready(&mut self, _: u32, _: Readiness, _: &mut dyn Sink) {
+        self.is_armed = false;
         self.wire.ready();
     }
 
     fn tick(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.station.tick(now, sink);
         self.push();
+        if !self.is_armed && self.station.links.is_empty() {
+            self.is_armed = self.wire.arm() == Rest::Idle;
+        }
     }
 
     fn arm(&mut self) -> Rest {
+        if !self.overheard.is_empty() {
+            return Rest::Busy;
+        }
         self.push();
         self.wire.arm().min(self.station.rest(Instant::now()))
     }
@@ -203,9 +232,40 @@ impl<W: Wire> Iface for Reliable<W> {
 }
 
 impl<W: Wire> Drop for Reliable<W> {
+    fn drop(&mut self) {
+        self.wind_up();
+    }
+}
+
+impl<W: Wire> Ward for Reliable<W> {
+    #[inline]
+    fn needs_minding(&self) -> bool {
+        self.station.needs_minding()
+    }
+
+    fn mind(&mut self) {
+        let (station, kept) = (&mut self.station, &mut self.overheard);
+        let mut overhear = |arrival: Arrival<'_, _>| {
+            if let Arrival::Packet(packet, None) = arrival
+                && station.overhear(packet)
+                && kept.len() < MAX_OVERHEARD
+            {
+                kept.push(packet.into());
+            }
+        };
+        // The worker will find a failure for itself.
+        for _ in 0..MAX_OVERHEARD {
+            if self.wire.receive(&mut overhear).unwrap_or(0) == 0 {
+                break;
+            }
+        }
+        self.station.insist(Instant::now());
+        self.push();
+    }
+
     /// Waits for the peers to take what was sent, for as long as any of them takes something.
     /// A peer need not be making progress to be told of the end alone.
-    fn drop(&mut self) {
+    fn wind_up(&mut self) {
         self.station.shut();
         let (mut least, mut headway) = (usize::MAX, Instant::now());
         loop {

@@ -38,6 +38,18 @@ pub enum Kind {
     Gone,
 }
 
+impl Kind {
+    #[inline]
+    pub fn is_ack(self) -> bool {
+        matches!(self, Self::Ack | Self::Answer)
+    }
+
+    /// Whether it is numbered or an acknowledgement.
+    pub fn is_traffic(self) -> bool {
+        self as u8 <= Self::Answer as u8
+    }
+}
+
 /// The start of every packet.
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]

@@ -325,6 +325,33 @@ impl<R: Copy + PartialEq> Station<R> {
         true
     }
 
+    /// Whether a send that counts as done may be unacknowledged.
+    #[inline]
+    pub fn needs_minding(&self) -> bool {
+        self.rules.early_completion && !self.watched.is_empty()
+    }
+
+    /// Stands in for [`tick`](Self::tick) while the owner is away. It asks what has arrived, and
+    /// gives no link up.
+    pub fn insist(&mut self, now: Instant) {
+        let mut watched = std::mem::take(&mut self.watched);
+        watched.retain(|&key| {
+            let Some(link) = self.links.get_mut(key) else {
+                return false;
+            };
+            link.is_watched = link.waits();
+            let stays = link.is_watched;
+            if link.sender.unacknowledged() == 0 {
+                link.patience.restart();
+            } else if link.patience.judge(&self.rules.timing, now) != Verdict::Wait {
+                link.patience.vouched();
+                self.owe(key, Owed::CALL);
+            }
+            stays
+        });
+        self.watched = watched;
+    }
+
     /// How long the station can do without a tick, after it has transmitted.
     pub fn rest(&mut self, now: Instant) -> Rest {
         if self.links.is_empty() {

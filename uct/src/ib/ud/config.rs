@@ -20,10 +20,9 @@ ucs::config_table! {
         LINGER_TIMEOUT => linger_timeout: Time = "10s",
         /// The unacknowledged datagrams that a link holds. At most 128 are on the network.
         MAX_WINDOW => max_window: Count = "128",
-        /// Whether a send completes once it is copied, without waiting for the peer to make
-        /// progress. A lost datagram then waits for this worker's next progress, and is gone if
-        /// the process exits without destroying the worker.
-        EARLY_COMPLETION => early_completion: bool = "n",
+        /// Whether a send completes once it is copied. With n it waits for the peer's progress to
+        /// acknowledge it, and so is not lost even if this process is killed.
+        EARLY_COMPLETION => early_completion: bool = "y",
     }
 }
 

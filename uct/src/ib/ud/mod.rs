@@ -19,8 +19,10 @@ pub use self::config::UdConfig;
 use self::config::UdVerbsConfig;
 use self::queue::Datagrams;
 use self::sentinel::Sentinel;
-use self::wire::UdWire;
+use self::wire::{IDLE_BUFFERS, UdWire};
+use super::buffers::Buffers;
 use super::config::IbConfig;
+use super::custody::Guarded;
 use super::port::Port;
 use super::reliable::Reliable;
 use super::verbs::VerbsDatagrams;
@@ -64,6 +66,8 @@ pub fn open<Q: Datagrams>(
     suits: impl Fn(&Arc<Port>) -> Result<()>,
 ) -> Result<Arc<dyn MemoryDomain>> {
     let ports = Port::open_suitable(settings, &config.ib, suits)?;
+    let bytes = ports.iter().map(|port| 2 * IDLE_BUFFERS * port.mtu_bytes());
+    Buffers::check_limit("datagrams", bytes.sum())?;
     let domain = |port: &Arc<Port>, siblings| -> Arc<dyn MemoryDomain> {
         Arc::new(Domain::<Q> {
             port: Arc::clone(port),
@@ -93,11 +97,6 @@ impl<Q: Datagrams> MemoryDomain for Domain<Q> {
         };
         let wire = UdWire::<Q>::open(&self.port, &self.options, sentinel, &env.registrar)?;
         let station = wire.station();
-        Ok(Box::new(Reliable::new(
-            wire,
-            station,
-            &env,
-            self.config.rules(),
-        )?))
+        Reliable::new(wire, station, &env, self.config.rules()).map(Guarded::boxed)
     }
 }

@@ -14,7 +14,7 @@ use crate::ib::reliable::{Arrival, Desk, Place, Post, Wire};
 use crate::{Cost, Interest, Registrar, Rest};
 
 /// The buffers of each kind that a worker pins until it has a peer.
-const IDLE_BUFFERS: usize = 16;
+pub const IDLE_BUFFERS: usize = 16;
 
 /// The queue pair numbers of a worker and of its sentinel, which have 24 bits each.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

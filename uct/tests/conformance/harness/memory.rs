@@ -6,9 +6,14 @@
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
-use uct::{Allocation, MemoryDomain, MemoryType, registry};
+use uct::{Allocation, Exposure, MemoryDomain, MemoryType, Purpose, Registration, registry};
 
 use super::Subject;
+
+pub const BOTH_RIGHTS: Purpose = Purpose::Region {
+    read: true,
+    write: true,
+};
 
 enum Backing {
     Host(Box<UnsafeCell<[u8]>>),
@@ -16,6 +21,9 @@ enum Backing {
 }
 
 pub struct Memory {
+    // Dropped before the memory.
+    pub registration: Option<Arc<dyn Registration>>,
+    memory: MemoryType,
     backing: Backing,
     pub len: usize,
 }
@@ -28,7 +36,12 @@ impl Memory {
             let plain = Box::into_raw(Box::<[u8]>::from(bytes));
             // SAFETY: a cell has the layout of its contents.
             let backing = Backing::Host(unsafe { Box::from_raw(plain as *mut UnsafeCell<[u8]>) });
-            return Self { backing, len };
+            return Self {
+                registration: None,
+                memory,
+                backing,
+                len,
+            };
         }
         let domain = (registry::COMPONENTS.iter())
             .filter_map(|component| (component.open)(&subject.settings).ok())
@@ -39,7 +52,12 @@ impl Memory {
         // SAFETY: both are `len` bytes long.
         unsafe { domain.copy(allocation.address(), source, len) }.unwrap();
         let backing = Backing::Device(allocation, domain);
-        Self { backing, len }
+        Self {
+            registration: None,
+            memory,
+            backing,
+            len,
+        }
     }
 
     pub fn address(&self) -> usize {
@@ -47,6 +65,23 @@ impl Memory {
             Backing::Host(cell) => cell.get().expose_provenance(),
             Backing::Device(allocation, _) => allocation.address(),
         }
+    }
+
+    /// Lets peers' cards reach all of it, and returns their key.
+    pub fn expose(&mut self, domain: &dyn MemoryDomain, purpose: Purpose) -> Vec<u8> {
+        let (range, memory) = (self.address()..self.address() + self.len, self.memory);
+        // SAFETY: the bytes are in a cell or on a device, and outlive the registration.
+        let registration = unsafe {
+            domain.expose(Exposure {
+                range,
+                memory,
+                purpose,
+            })
+        };
+        self.registration
+            .insert(registration.unwrap())
+            .key()
+            .to_vec()
     }
 
     /// What it holds. No transfer may be under way.

@@ -6,14 +6,16 @@ mod memory;
 mod node;
 mod recorder;
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ucs::Status;
 use ucs::config::Settings;
 use uct::{MemoryDomain, MemoryType, registry};
 
 pub use child::{Channel, Child, in_own_process};
-pub use memory::Memory;
+pub use memory::{BOTH_RIGHTS, Memory};
 pub use node::{End, Net, Node};
 pub use recorder::{Note, Recorder, pattern};
 
@@ -30,6 +32,14 @@ pub struct Subject {
     /// The memory at the issuing end and at the other end of one-sided transfers.
     pub local_memory: MemoryType,
     pub remote_memory: MemoryType,
+    /// The device of a test's later workers and of its child, if it is not the first one's.
+    pub far_device: Option<&'static str>,
+    /// Where the first worker and the later ones listen.
+    pub hosts: [IpAddr; 2],
+    /// How a link ends whose peer has died.
+    pub death: Status,
+    /// By how much a slow device divides the tests' long counts and lengths.
+    pub slowness: usize,
 }
 
 impl Subject {
@@ -40,6 +50,10 @@ impl Subject {
             groups: &[],
             local_memory: MemoryType::Host,
             remote_memory: MemoryType::Host,
+            far_device: None,
+            hosts: [Ipv4Addr::LOCALHOST.into(); 2],
+            death: Status::ConnectionReset,
+            slowness: 1,
         };
         subject.with("NET_DEVICES", "lo")
     }
@@ -47,6 +61,17 @@ impl Subject {
     pub fn with(mut self, key: &str, value: &str) -> Self {
         self.settings.set(key, value);
         self
+    }
+
+    /// A long count or length, cut down for a slow device.
+    pub fn scaled(&self, amount: usize) -> usize {
+        amount.div_ceil(self.slowness)
+    }
+
+    /// The same at the other end of the cable.
+    pub fn far(&self) -> Self {
+        let with_device = |subject: Self, device| subject.with("NET_DEVICES", device);
+        self.far_device.into_iter().fold(self.clone(), with_device)
     }
 
     pub fn open(&self) -> ucs::Result<Arc<dyn MemoryDomain>> {

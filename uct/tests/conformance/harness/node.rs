@@ -1,5 +1,6 @@
 //! Workers with one interface each, alone or polled together.
 
+use std::iter;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -104,7 +105,8 @@ pub struct Net {
 
 impl Net {
     pub fn of(subject: &Subject, count: usize) -> Self {
-        let nodes = (0..count).map(|_| Node::new(subject)).collect();
+        let subjects = iter::once(subject.clone()).chain(iter::repeat(subject.far()));
+        let nodes = subjects.take(count).map(|it| Node::new(&it)).collect();
         Self { nodes }
     }
 
@@ -112,7 +114,7 @@ impl Net {
     pub fn pair(subject: &Subject) -> (Self, End, End) {
         let mut net = Self::of(subject, 1);
         if net.nodes[0].attr().scope != Scope::Worker {
-            net.nodes.push(Node::new(subject));
+            net.nodes.push(Node::new(&subject.far()));
         }
         let (near, far) = net.link();
         (net, near, far)

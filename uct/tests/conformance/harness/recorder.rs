@@ -97,6 +97,8 @@ pub struct Recorder {
     pub logs: Vec<Log>,
     pub accepted: Vec<Accepted>,
     pub completed: Vec<(u64, Result<(), Status>)>,
+    /// What the atomics among those found.
+    pub fetched: Vec<u64>,
     /// The answer to every message.
     pub flow: Flow,
     /// Where payloads land. It starts empty, which turns landing off.
@@ -112,6 +114,7 @@ impl Recorder {
             logs: Vec::new(),
             accepted: Vec::new(),
             completed: Vec::new(),
+            fetched: Vec::new(),
             flow: Flow::Continue,
             landing: Vec::new(),
             landed: 0,
@@ -188,6 +191,11 @@ impl Sink for Recorder {
 
     fn completed(&mut self, cookie: u64, result: Result<(), Status>) {
         self.completed.push((cookie, result));
+    }
+
+    fn fetched(&mut self, cookie: u64, result: Result<u64, Status>) {
+        self.fetched.extend(result);
+        self.completed(cookie, result.map(drop));
     }
 
     fn closed(&mut self, token: u64, cause: Status) {
