@@ -110,6 +110,13 @@ pub trait Iface: Send {
     /// The cost of talking to the interface with this address, or why it cannot be reached.
     fn reach(&self, address: &[u8]) -> Result<Cost>;
 
+    /// The ways to the interface with this address that add to each other's bandwidth: for each,
+    /// an address for [`connect`](Self::connect), and its cost.
+    fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)> {
+        let only = self.reach(address).map(|cost| (address.to_vec(), cost));
+        only.into_iter().collect()
+    }
+
     /// Starts a link. With messages, the peer hears of it through [`Sink::accepted`]; sends may
     /// be busy until it has.
     fn connect(&mut self, address: &[u8], token: u64) -> Result<Link>;
@@ -211,6 +218,7 @@ pub trait Iface: Send {
     ///   nothing and fails with [`Status::NoMemory`].
     /// - It starts all of a transfer or is [`Sent::Busy`], as while the link is connecting. What
     ///   has started ends by itself, whatever the peer's worker does.
+    ///   A transfer of no bytes is [`Sent::Done`] once it has connected.
     /// - A get sees the bytes of every earlier put on its link.
     /// - A transfer that the peer's card refuses ends with [`Status::InvalidKey`], and so do those
     ///   behind it, none of which took effect. That may end the link.

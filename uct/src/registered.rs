@@ -67,6 +67,8 @@ pub enum Atomicity {
 /// The properties of a domain that registers memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Card {
+    /// Equal for domains on one card, whose peers may use each other's keys.
+    pub identity: usize,
     /// What it costs to have an arbitrary buffer registered: [`ucs::rcache::Cache::cost`].
     pub registration: ucs::rcache::Cost,
     /// Its atomics.

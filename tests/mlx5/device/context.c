@@ -171,6 +171,11 @@ int ibv_dealloc_pd(struct ibv_pd *verbs)
     return 0;
 }
 
+static uint64_t locked, lock_limit = UINT64_MAX;
+
+/* Lets regions lock only this many bytes more than they do now. */
+void stand_in_limit_locking(uint64_t bytes) { LOCKED; lock_limit = locked + bytes; }
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, uint64_t iova,
                                 unsigned access)
 {
@@ -188,6 +193,8 @@ struct ibv_mr *add_region(struct ibv_pd *pd, uintptr_t address, size_t len, unsi
 {
     static uint32_t serial;
     LOCKED;
+    if (locked + len > lock_limit) return refuse(ENOMEM);
+    locked += len;
     Mr *mr = calloc(1, sizeof *mr);
     uint32_t key = (uint32_t)(this_host << 16) + ++serial;
     *mr = (Mr){{pd->context, pd, (void *)address, len, 0, key, key}, regions[key % BUCKETS], real_pd(pd), access, bytes};
@@ -211,6 +218,7 @@ int ibv_dereg_mr(struct ibv_mr *verbs)
     mr->pd->users--;
     size_t skew = (uintptr_t)mr->bytes % getpagesize();
     if (mr->bytes != verbs->addr) munmap(mr->bytes - skew, verbs->length + skew);
+    locked -= verbs->length;
     free(mr);
     return 0;
 }

@@ -117,6 +117,12 @@ pub fn fail(nth: u64, syndrome: u8) {
     unsafe { control::<extern "C" fn(u64, u8)>("stand_in_fail")(nth, syndrome) };
 }
 
+/// Lets memory regions lock only this many bytes more than they do now.
+pub fn limit_locking(bytes: usize) {
+    // SAFETY: as declared in `context.c`.
+    unsafe { control::<extern "C" fn(u64)>("stand_in_limit_locking")(bytes as u64) };
+}
+
 /// Loses this share of the datagrams that are sent from now on.
 pub fn lose(percent: u32) {
     // SAFETY: as declared in `requester.c`.

@@ -18,14 +18,14 @@ impl Engine {
     /// is lost.
     ///
     /// The peer never receives part of a canceled message. A canceled put or atomic may have taken
-    /// effect, and so may a synchronous send whose payload had left.
+    /// effect, and so may a send that was on rails, or a synchronous one whose payload had left.
     pub fn cancel(&mut self, request: RequestId) {
         self.abandon(request.0, Status::Canceled, false);
         self.settle();
     }
 
     /// Like [`cancel`](Self::cancel), but a send that ends as canceled is never received, as MPI
-    /// requires. So the peer decides about a synchronous send whose payload is on its way.
+    /// requires. So the peer decides about a send that it may have whole without our knowing.
     pub fn recall(&mut self, request: RequestId) {
         let Some(&Request {
             op: Op::Send(ref send),
@@ -41,7 +41,8 @@ impl Engine {
         let eager = send.chunks == 0;
         let is_own = (endpoint.peer.as_ref()).is_some_and(|peer| peer.worker == self.id());
         let own_route = endpoint.route.filter(|_| is_own);
-        if !(send.sync && eager && (begun || send.announced)) {
+        let is_on_rails = send.announced && (send.lent || send.ticket != 0);
+        if !(is_on_rails || send.sync && eager && (begun || send.announced)) {
             self.cancel(request);
         } else if !(is_own && self.core.lent) {
             (self.core).tell(to, wire::id::RECALL, request.0.to_bits(), &[]);
@@ -64,8 +65,10 @@ impl Engine {
             .requests
             .get(request.0)
             .is_some_and(|request| match &request.op {
-                Op::Send(send) => send.announced && (send.sync || send.active.is_some()),
-                Op::Access(access) => access.next > 0,
+                Op::Send(send) => {
+                    send.announced && (send.sync || send.active.is_some() || send.lent)
+                }
+                Op::Access(access) => access.next > 0 || request.flight.is_under_way(),
                 _ => false,
             })
     }
@@ -89,10 +92,14 @@ impl Engine {
         {
             receive.posted = None;
         }
+        let is_access = matches!(request.op, Op::Access(_));
         match (&request.op, endpoint) {
             _ if step == Step::Copying => {
                 if firm {
                     self.core.soon(Timer::Deadline(key));
+                }
+                if firm || is_access {
+                    self.core.withhold_stripes(key, status);
                 }
             }
             // The transport has a copy, and will send it. Flushes still wait for that.

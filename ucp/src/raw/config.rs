@@ -40,6 +40,18 @@ ucs::config_enum! {
     }
 }
 
+ucs::config_enum! {
+    /// Who carries out atomic operations from other hosts.
+    pub enum AtomicMode {
+        /// A card whose atomics are atomic against the CPU's, or else the CPU.
+        Guess = "guess" | "auto",
+        /// The target's CPU.
+        Cpu = "cpu",
+        /// One card, for every peer.
+        Device = "device",
+    }
+}
+
 ucs::config_table! {
     /// Protocols
     pub struct ProtocolConfig {
@@ -51,6 +63,14 @@ ucs::config_table! {
         /// How such a message moves: the receiver reads it (get_zcopy), both ends copy a share
         /// (put_zcopy), or it travels through the message lane (am).
         RNDV_SCHEME => scheme: Scheme = "auto",
+        /// The most network devices or sockets that one large message, put or get is striped over,
+        /// up to 8.
+        MAX_RNDV_RAILS => max_rails: Count = "2",
+        /// Who carries out atomics from other hosts: the target's worker (cpu); a network card if
+        /// it is atomic against the CPU too (guess); or one card, for local peers as well (device).
+        /// With `device`, which every process must then have, the owner's own instructions on a word
+        /// are not atomic against its peers'.
+        ATOMIC_MODE => atomic_mode: AtomicMode = "guess",
         /// The payload that a worker holds for messages that nobody has received yet. Past it,
         /// senders keep their payloads until the receives are posted.
         MAX_UNEXPECTED => max_unexpected: Size = "128M",
@@ -64,6 +84,13 @@ ucs::config_table! {
         LISTENER_MAX_WAITING => max_waiting_clients: Count = "4096",
         /// Print each distinct protocol table when an endpoint first uses it.
         PROTO_INFO => print_tables: ProtoInfo = "n",
+    }
+}
+
+impl ProtocolConfig {
+    /// The most rails of one transfer.
+    pub(super) fn rails(&self) -> usize {
+        self.max_rails.get().clamp(1, super::rails::MAX_RAILS)
     }
 }
 

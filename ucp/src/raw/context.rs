@@ -19,6 +19,14 @@ pub struct Transport {
     pub domain: Result<Arc<dyn MemoryDomain>>,
 }
 
+impl Transport {
+    /// The domain of each of its devices, if it is available.
+    pub fn domains(&self) -> impl Iterator<Item = Arc<dyn MemoryDomain>> {
+        let first = self.domain.iter().cloned();
+        first.chain(self.domain.iter().flat_map(|domain| domain.siblings()))
+    }
+}
+
 /// The state that workers share.
 pub struct Context {
     pub(super) id: u64,

@@ -255,6 +255,13 @@ impl Cursor {
         Some(unsafe { slice::from_raw_parts_mut(run.address as *mut u8, run.len) })
     }
 
+    /// Any part of the buffer, if it is one range of host memory that may be written.
+    pub fn window(&mut self, part: std::ops::Range<usize>) -> Option<&mut [u8]> {
+        let Spot(Iov { address, len }) = self.spot()?;
+        // SAFETY: the range is host memory that is writable and ours by the promise of `new`.
+        unsafe { slice::from_raw_parts_mut(address as *mut u8, len) }.get_mut(part)
+    }
+
     /// Copies `bytes` into the buffer and advances.
     #[inline(always)]
     pub fn write(&mut self, context: &Context, bytes: &[u8]) -> Result<(), Status> {

@@ -41,6 +41,20 @@ impl Exported {
         }
     }
 
+    /// Adds all of these parts to the key if they fit, and says whether they did.
+    pub fn append(&mut self, parts: &[&[u8]]) -> bool {
+        let mut end = usize::from(self.len);
+        for part in parts {
+            let Some(room) = self.bytes.get_mut(end..end + part.len()) else {
+                return false;
+            };
+            room.copy_from_slice(part);
+            end += part.len();
+        }
+        self.len = end as u8;
+        true
+    }
+
     pub fn key(&self) -> &[u8] {
         &self.bytes[..usize::from(self.len)]
     }

@@ -14,6 +14,7 @@ use super::engine::{Chore, Core, Engine};
 use super::flush::Waits;
 use super::inbound::Inbound;
 use super::outbound::{Controls, Outgoing};
+use super::rails::{Landing, Rail};
 use super::rendezvous::Claims;
 use super::request::Step;
 use super::select::Plan;
@@ -30,6 +31,10 @@ pub(super) struct Path {
     pub listener: Option<u64>,
     /// The ticket of the client that opened it, until the server has accepted.
     pub ticket: Option<u64>,
+    /// The endpoint that opened it as a rail.
+    pub rail_of: Option<Key>,
+    /// The latest stripe, if the peer opened it as a rail.
+    pub landing: Option<Box<Landing>>,
 }
 
 /// A path, with its details at hand.
@@ -43,6 +48,7 @@ pub(super) struct Route {
 /// A one-sided lane. It connects when it is first used.
 pub(super) struct Lane {
     pub iface: IfaceId,
+    /// The [code](wire::device_code) and the address of the peer's interface.
     pub code: u32,
     pub address: Vec<u8>,
     pub link: Option<Link>,
@@ -93,6 +99,7 @@ pub(super) struct Endpoint {
     pub phase: Phase,
     pub plan: Arc<Plan>,
     pub lanes: Vec<Lane>,
+    pub rails: Vec<Rail>,
     pub peer: Option<Peer>,
     /// Its key in the table of pairs.
     pub pair: Option<(u64, u64)>,
@@ -153,6 +160,7 @@ impl Endpoint {
             phase,
             plan,
             lanes: Vec::new(),
+            rails: Vec::new(),
             peer: None,
             pair: None,
             sockets: None,
@@ -324,6 +332,7 @@ impl Core {
                 .for_each(|route| self.drop_path(route.path));
             self.end_stream_receives(key, cause);
             self.end_requests(key, cause);
+            self.close_rails(key, cause);
             self.lose_messages(key, cause);
             if cookie != 0 {
                 self.events.push(Event::Failed {

@@ -21,6 +21,7 @@ use super::held::Message;
 use super::joining::Joining;
 use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
+use super::rails::Loans;
 use super::region::Mapping;
 use super::request::Request;
 use super::select::Plan;
@@ -61,6 +62,8 @@ pub(super) struct Opened {
     pub id: IfaceId,
     pub attr: Attr,
     pub name: &'static str,
+    /// Its place among the transport's devices, and the [code](wire::device_code) for that.
+    pub device: usize,
     pub code: u32,
     pub domain: Arc<dyn MemoryDomain>,
     /// False if `UCX_TLS` leaves it out, and it is open only for listeners and their clients.
@@ -84,6 +87,8 @@ pub(super) enum Chore {
     Stay(Key, &'static str, Status),
     /// Fetch a matched offer.
     Fetch(Key),
+    /// Deal this send's payload out to the rails.
+    Stripe(Key),
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
     Help(Key, wire::Help, Buffer),
     Cancel(Key, Status),
@@ -106,6 +111,7 @@ pub(super) struct Core {
     pub unexpected: Unexpected,
     pub pool: BufferPool,
     pub stages: Vec<Stage>,
+    pub loans: Loans,
     pub events: Events,
     pub chores: VecDeque<Chore>,
     /// Endpoints with something to send or to conclude.
@@ -169,6 +175,7 @@ impl Engine {
             unexpected: Unexpected::new(),
             pool: BufferPool::new(&context.pool),
             stages: Vec::new(),
+            loans: Loans::default(),
             events: Events::default(),
             chores: VecDeque::new(),
             busy: VecDeque::new(),
@@ -198,10 +205,21 @@ impl Engine {
             net: uct::Worker::new()?,
             core,
         };
+        let mut shortage = None;
         for transport in context.transports() {
-            if let Ok(domain) = &transport.domain {
-                engine.open(transport.component.name, Arc::clone(domain), true)?;
+            let name = transport.component.name;
+            for (device, domain) in transport.domains().enumerate() {
+                match engine.open(name, device, domain, true) {
+                    // Other workers may have taken the locked memory that a card needs.
+                    Err(why) if why.status() == Status::NoMemory => shortage = Some((name, why)),
+                    opened => _ = opened?,
+                }
             }
+        }
+        match shortage {
+            Some((_, why)) if engine.core.ifaces.is_empty() => return Err(why),
+            Some((name, why)) => ucs::warn_once!("a worker does without {name}: {why}"),
+            None => {}
         }
         Ok(engine)
     }
@@ -209,15 +227,17 @@ impl Engine {
     pub(super) fn open(
         &mut self,
         name: &'static str,
+        device: usize,
         domain: Arc<dyn MemoryDomain>,
         listed: bool,
     ) -> Result<IfaceId> {
         let id = self.net.open(&domain)?;
-        let (attr, code) = (self.net[id].attr(), wire::transport_code(name));
+        let (attr, code) = (self.net[id].attr(), wire::device_code(name, device));
         self.core.ifaces.push(Opened {
             id,
             attr,
             name,
+            device,
             code,
             domain,
             listed,
@@ -280,7 +300,7 @@ impl Engine {
                 let Some(key) = self.core.busy.pop_front() else {
                     break;
                 };
-                if self.pump(key) {
+                if self.feed_rails(key) | self.pump(key) {
                     self.core.busy.push_back(key);
                 } else if let Some(endpoint) = self.core.endpoints.get_mut(key) {
                     endpoint.listed_busy = false;
@@ -315,6 +335,7 @@ impl Engine {
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
             Chore::Fetch(offer) => self.fetch(offer),
+            Chore::Stripe(request) => self.stripe(request),
             Chore::Help(request, help, key) => {
                 self.help(request, help, &key);
                 self.core.pool.put(key);

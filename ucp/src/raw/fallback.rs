@@ -10,7 +10,7 @@ use super::config::Fallback;
 use super::engine::Core;
 use super::origin;
 use super::packed::{self, Kind};
-use super::wireup::{Survey, typical_time};
+use super::survey::{Survey, typical_time};
 
 /// A message lane that takes this many times longer is much slower.
 const MUCH: f64 = 3.0;

@@ -63,6 +63,14 @@ impl Message {
             .map_or(&[], |buffer| &buffer[self.start..end])
     }
 
+    /// An offer and its key.
+    pub fn offer(&self) -> Option<(wire::Offer, &[u8])> {
+        match &self.source {
+            Source::Offered(offered) => Some((offered.offer, self.bytes())),
+            _ => None,
+        }
+    }
+
     /// Where the rest of an eager payload goes.
     pub fn room(&mut self) -> &mut [u8] {
         match (&mut self.buffer, &self.source) {

@@ -361,15 +361,25 @@ impl Sink for Core {
     }
 
     fn body(&mut self, token: u64, bytes: &[u8]) -> Flow {
-        let Some((_, Some(from))) = self.sender(token) else {
-            return Flow::Pause;
+        let from = match self.sender(token) {
+            Some((_, Some(from))) => from,
+            Some((rail, None)) if self.paths[rail].landing.is_some() => {
+                if self.stripe_bytes(rail, bytes).is_err() {
+                    self.drop_path(rail);
+                }
+                return Flow::Continue;
+            }
+            _ => return Flow::Pause,
         };
         let result = self.feed(from, bytes);
         self.or_fail(from, result)
     }
 
     fn landing(&mut self, token: u64) -> Option<&mut [u8]> {
-        let from = self.sender(token)?.1?;
+        let (path, from) = self.sender(token)?;
+        let Some(from) = from else {
+            return self.stripe_room(path);
+        };
         self.store_behind(from);
         let endpoint = &mut self.endpoints[from];
         let Inbound {
@@ -397,8 +407,13 @@ impl Sink for Core {
     }
 
     fn landed(&mut self, token: u64, len: usize) -> Flow {
-        let Some((_, Some(from))) = self.sender(token) else {
-            return Flow::Pause;
+        let from = match self.sender(token) {
+            Some((_, Some(from))) => from,
+            Some((rail, None)) => {
+                self.stripe_landed(rail, len);
+                return Flow::Continue;
+            }
+            None => return Flow::Pause,
         };
         let inbound = &mut self.endpoints[from].inbound;
         inbound.left -= len;
@@ -433,6 +448,12 @@ impl Sink for Core {
         }
     }
 
+    fn fetched(&mut self, cookie: u64, result: Result<u64, Status>) {
+        if let Some(key) = Key::from_bits(cookie) {
+            self.atomic_ended(key, result);
+        }
+    }
+
     fn remark(&mut self, token: u64, text: &str) {
         let path = Key::from_bits(token).and_then(|path| self.paths.get(path));
         if let Some(key) = path.and_then(|path| self.owner(path)) {
@@ -444,7 +465,12 @@ impl Sink for Core {
         let Some(path) = Key::from_bits(token) else {
             return;
         };
-        if let Some(key) = self.paths.remove(path).and_then(|path| self.owner(&path)) {
+        let Some(ended) = self.paths.remove(path) else {
+            return;
+        };
+        if let Some(key) = ended.rail_of {
+            self.rail_closed(key, path, cause);
+        } else if let Some(key) = self.owner(&ended) {
             self.link_closed(key, path, cause);
         }
     }

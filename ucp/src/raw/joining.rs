@@ -10,8 +10,8 @@ use uct::{Component, Scope, Sent};
 
 use super::endpoint::{Phase, Route};
 use super::engine::{Chore, Core, Engine};
+use super::survey::{Reach, Survey, typical_time};
 use super::wire::id;
-use super::wireup::{Reach, Survey, typical_time};
 
 /// A client's link to a listener, while it belongs to no worker. Dropping it resets the client.
 pub(super) struct Socket {
@@ -57,6 +57,8 @@ impl Engine {
         self.core.joining.insert(key, Joining { socket, ticket });
         // They come once the network is known to work.
         survey.one_sided.clear();
+        survey.cards.clear();
+        survey.messages.retain(|lane| lane.iface == route.iface);
         self.acquaint_new(key, survey)?;
         self.core.endpoints[key].owned = true;
         self.settle();
@@ -123,7 +125,7 @@ impl Engine {
             self.core.tell(key, id::ACCEPT, ticket, &[&address]);
             self.core.fall_back(key, failed, reason);
             let mut survey = self.survey(&client)?;
-            (survey.one_sided).retain(|lane| lane.attr.scope < Scope::Network);
+            survey.cards.clear();
             self.acquaint(key, survey)
         });
         if let Err(error) = result {

@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::cursor::Cursor;
 use super::direct::Direction;
 use super::packed::{self, Kind};
+use super::rails::CardKeys;
 use super::{Access, Atomic, Context, EndpointId, Engine, region, wire};
 
 /// Entries of a packed key besides the transports': handles of shared memory.
@@ -96,6 +97,7 @@ struct Unpacked {
     /// The region itself. It is at least `fields.len` long, and page-aligned like `fields.address`.
     mapped: Option<SharedMemory>,
     transports: Vec<(u32, Vec<u8>)>,
+    cards: CardKeys,
 }
 
 /// Access to a peer's region, over any endpoint to a worker of the region's context.
@@ -159,6 +161,7 @@ impl Engine {
             ledger,
             mapped,
             transports,
+            cards: CardKeys::unpack(&entries),
         })))
     }
 }
@@ -194,6 +197,11 @@ impl RemoteKey {
     #[inline]
     pub(super) fn is_mapped(&self) -> bool {
         self.0.mapped.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn cards(&self) -> &CardKeys {
+        &self.0.cards
     }
 
     /// Fails if the region is known to be unmapped.

@@ -4,10 +4,11 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use ucs::rcache::Promise;
 use ucs::slab::{Key, Slab};
 use ucs::{Error, Result, Status};
 use uct::{Allocation, MemoryType, MemoryTypes, SharedMemory};
@@ -15,6 +16,7 @@ use uct::{Allocation, MemoryType, MemoryTypes, SharedMemory};
 use super::cursor::Cursor;
 use super::key::{KeyFields, LEDGER_ENTRY, MEMORY_ENTRY, Record, record};
 use super::packed::{self, Entries, Kind};
+use super::rails::Exposed;
 use super::{Access, Atomic, AtomicKind, Context, Data, Iov};
 
 /// How many regions at once peers can access directly. Further ones go through messages.
@@ -139,6 +141,10 @@ pub(super) unsafe fn apply(address: usize, atomic: Atomic) -> u64 {
 pub struct Region {
     context: Arc<Context>,
     slot: Key,
+    /// These two end before the mapping, and so before memory that we allocated. Memory is locked
+    /// for peers only once a key is asked for.
+    exposed: OnceLock<Exposed>,
+    _promise: Option<Promise>,
     mapping: Arc<Mapping>,
     process: u32,
 }
@@ -248,7 +254,12 @@ impl Context {
         }
         table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
         table.publish(&fields, secret);
+        let has_cards = (self.transports().iter())
+            .any(|it| it.domain.as_ref().is_ok_and(|domain| domain.card().is_some()));
+        let is_cached = has_cards && memory == MemoryType::Host && range.len > 0;
         Ok(Region {
+            exposed: OnceLock::new(),
+            _promise: is_cached.then(|| Promise::new(range.address..range.address + range.len)),
             context: Arc::clone(self),
             slot,
             mapping,
@@ -292,11 +303,15 @@ impl Region {
             if transport
                 .domain
                 .as_ref()
-                .is_ok_and(|domain| domain.export(address, len, &mut key).is_ok())
+                .is_ok_and(|it| it.card().is_none() && it.export(address, len, &mut key).is_ok())
             {
                 parts.push((transport.component.name, key));
             }
         }
+        let access = Access::from_bits_truncate(self.mapping.fields.access as u8);
+        // SAFETY: the range allows this access until the region is dropped.
+        let expose = || unsafe { Exposed::new(&self.context, self.range(), self.memory(), access) };
+        parts.extend(self.exposed.get_or_init(expose).entries());
         let entries: Entries = parts
             .iter()
             .map(|(name, bytes)| (*name, &bytes[..]))

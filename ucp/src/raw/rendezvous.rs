@@ -5,6 +5,8 @@
 //! | reads it over a one-sided lane | `ACK` | the `ACK` |
 //! | reads from the front and sends `HELP`, so the sender writes from the back | `HELPED`, `ACK` | the `ACK` |
 //! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
+//! | reads it through network cards, as [`rails`](super::rails) describes | `ACK` | the `ACK` |
+//! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
 use std::ops::Range;
@@ -17,6 +19,7 @@ use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, bytes_of};
 use super::direct::{Direction, Exported};
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
+use super::rails::LENT;
 use super::request::{Op, Outbound, Receive, Request, Step};
 use super::select::Protocol;
 use super::wire::{self, id};
@@ -61,7 +64,7 @@ impl Claims {
 
 /// An offer at its receiver.
 pub(super) struct Offered {
-    offer: wire::Offer,
+    pub offer: wire::Offer,
     /// The receive that matched it.
     pub taker: Option<Key>,
     /// Whether the sender was invited to write, and whether to write all of it.
@@ -70,7 +73,10 @@ pub(super) struct Offered {
     /// How our reads and the sender's writes ended.
     read: Option<Result<(), Status>>,
     written: Option<Result<(), Status>>,
-    retracted: bool,
+    pub retracted: bool,
+    /// What its stripes must show, or 0, and how much they have brought.
+    pub ticket: u64,
+    pub landed: usize,
 }
 
 impl Offered {
@@ -83,6 +89,8 @@ impl Offered {
             read: None,
             written: None,
             retracted: false,
+            ticket: 0,
+            landed: 0,
         }
     }
 
@@ -140,8 +148,12 @@ impl Engine {
                 .lane()
                 .and_then(|lane| self.core.export(to, lane, address, len))
                 .unwrap_or_default();
-            (offer.transport, offer.key_len) = (exported.transport, exported.key().len() as u8);
+        } else if protocol == Protocol::Lent
+            && let Some(loan) = self.core.lend(to, key)
+        {
+            (offer.address, exported) = (address.unwrap_or(0) as u64, loan);
         }
+        (offer.transport, offer.key_len) = (exported.transport, exported.key().len() as u8);
         self.core.counters.offers += 1;
         let Request {
             op: Op::Send(send),
@@ -151,7 +163,7 @@ impl Engine {
         else {
             return;
         };
-        (send.claim, send.chunks) = (claim, offer.chunks);
+        (send.claim, send.chunks, send.lent) = (claim, offer.chunks, offer.transport == LENT);
         let id = if send.active.is_some() {
             id::ACTIVE_OFFER
         } else {
@@ -173,6 +185,12 @@ impl Engine {
         let (offer, Some(key)) = (offered.offer, offered.taker) else {
             return;
         };
+        if offer.transport == LENT
+            && self.core.endpoints.contains(from)
+            && self.read_loan(from, held, key)
+        {
+            return;
+        }
         let Some(endpoint) = self.core.endpoints.get_mut(from) else {
             return;
         };
@@ -310,7 +328,7 @@ impl Engine {
 }
 
 impl Core {
-    fn offered(&mut self, held: Key) -> Option<(Key, &mut Offered)> {
+    pub fn offered(&mut self, held: Key) -> Option<(Key, &mut Offered)> {
         let message = self.held.get_mut(held)?;
         if let Source::Offered(offered) = &mut message.source {
             Some((message.from, offered))
@@ -320,23 +338,22 @@ impl Core {
     }
 
     /// Asks for a matched offer's payload as messages.
-    fn pull(&mut self, held: Key) {
-        let Some((
-            from,
-            Offered {
-                offer,
-                taker: Some(key),
-                invited,
-                ..
-            },
-        )) = self.offered(held)
-        else {
+    pub fn pull(&mut self, held: Key) {
+        let Some((from, offered)) = self.offered(held) else {
             return;
         };
-        let (request, key) = (offer.request, key.to_bits());
-        *invited = false;
+        let (offer, Some(key)) = (offered.offer, offered.taker) else {
+            return;
+        };
+        let pull = wire::Pull {
+            request: key.to_bits(),
+            ticket: self.issue_ticket(from, key, offer.len as usize),
+        };
+        if let Some((_, offered)) = self.offered(held) {
+            (offered.invited, offered.ticket) = (false, pull.ticket);
+        }
         self.counters.streamed_receives += 1;
-        self.tell(from, id::PULL, request, &[&key.to_le_bytes()]);
+        self.tell(from, id::PULL, offer.request, &[pull.as_bytes()]);
     }
 
     /// Records that one end has stopped copying, and ends the receive if both have.
@@ -394,6 +411,9 @@ impl Core {
         let Some(request) = self.requests.get_mut(key) else {
             return;
         };
+        if request.flight.is_under_way() {
+            return self.stripe_ended(key, result);
+        }
         request.step = Step::Awaiting;
         match (&request.op, request.outcome.result) {
             (
@@ -434,33 +454,39 @@ impl Core {
     /// Takes back a send's offer. Returns false if the receiver already has the payload.
     pub fn withdraw(&mut self, key: Key) -> bool {
         let Request {
-            op: Op::Send(Outbound { claim, .. }),
+            op: Op::Send(Outbound { claim, lent, .. }),
             endpoint: Some(to),
             ..
         } = &mut self.requests[key]
         else {
             return true;
         };
+        if std::mem::take(lent) {
+            self.loans.end(key);
+        }
         claim
             .take()
             .is_none_or(|claim| self.endpoints[*to].claims.withdraw(claim))
     }
 
-    pub fn pulled(&mut self, by: Key, request: u64, receiver: u64) {
+    pub fn pulled(&mut self, by: Key, request: u64, pull: wire::Pull) {
         if let Some((
             key,
             Request {
                 op: Op::Send(send),
-                step: step @ Step::Awaiting,
+                step: Step::Awaiting,
                 ..
             },
         )) = self.named(by, request)
-            && receiver != 0
+            && pull.request != 0
+            && send.ticket == 0
         {
-            (send.pulled_by, *step) = (receiver, Step::Queued);
+            (send.pulled_by, send.ticket) = (pull.request, pull.ticket);
             self.withdraw(key);
-            self.endpoints[by].replies.push_back(key);
-            self.stir(by);
+            match pull.ticket != 0 && self.suits_stripes(by, key) {
+                true => self.chores.push_back(Chore::Stripe(key)),
+                false => self.send_as_data(by, key),
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use super::{EndpointId, Engine};
 /// An endpoint's lanes and peer.
 #[derive(Clone, Debug)]
 pub struct EndpointInfo {
-    /// The transport and device of the message lane, then of each one-sided lane.
+    /// The transport and device of the message lane, then of each one-sided lane and rail.
     pub lanes: Vec<(&'static str, String)>,
     /// The local and remote addresses, for endpoints from `dial` and `accept`.
     pub sockets: Option<(SocketAddr, SocketAddr)>,
@@ -76,7 +76,8 @@ impl Engine {
             .route
             .iter()
             .map(|route| route.iface)
-            .chain(endpoint.lanes.iter().map(|lane| lane.iface));
+            .chain(endpoint.lanes.iter().map(|lane| lane.iface))
+            .chain(endpoint.rails.iter().filter(|it| it.lost.is_none()).map(|it| it.iface));
         let lane = |id: IfaceId| {
             (
                 self.name(id),
@@ -97,7 +98,9 @@ impl Engine {
             .lane()
             .and_then(|lane| endpoint.lanes.get(lane))
             .map(|lane| lane.iface);
+        let rail = endpoint.rails.first().filter(|_| line.protocol.uses_rails());
         let transport = lane
+            .or(rail.map(|rail| rail.iface))
             .or(endpoint.route.map(|route| route.iface))
             .map_or("none", |iface| self.name(iface));
         Choice {
@@ -163,6 +166,18 @@ impl Engine {
                 endpoint.plan.accesses(memory, memory),
             );
         }
+        for rail in &endpoint.rails {
+            let iface = &self.core.ifaces[rail.iface.index()];
+            let _ = writeln!(
+                text,
+                "  rail: {} on {}, {:.1} GB/s, carried {} bytes{}",
+                iface.name,
+                iface.domain.devices().join(","),
+                rail.attr.cost.bandwidth / 1e9,
+                rail.carried,
+                rail.lost.map_or(String::new(), |why| format!(", lost: {why}")),
+            );
+        }
         let survey = endpoint
             .peer
             .as_ref()
@@ -179,6 +194,7 @@ impl Engine {
                 .iter()
                 .enumerate()
                 .filter(|(at, _)| *at != place)
+                .filter(|(_, reach)| endpoint.rails.iter().all(|it| it.iface != reach.iface))
                 .map(|(at, reach)| {
                     let why = if at < place {
                         "it could not connect, or the peer chose the lane"

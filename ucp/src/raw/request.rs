@@ -9,6 +9,7 @@ use super::cursor::Cursor;
 use super::engine::{Core, Engine};
 use super::flush::{Duty, Wait};
 use super::matcher::Pattern;
+use super::rails::Flight;
 use super::region::Mapping;
 use super::{ActiveFlags, Atomic, Event, Outcome, Posted, PutOptions, RemoteKey, RequestId, wire};
 
@@ -47,6 +48,10 @@ pub(super) struct Outbound {
     pub chunks: u32,
     /// The receiver's request, once it has asked for the payload.
     pub pulled_by: u64,
+    /// Whether cards may be reading its buffer.
+    pub lent: bool,
+    /// The receiver's ticket, while its payload travels in stripes.
+    pub ticket: u64,
 }
 
 /// A receive of a tagged or active message.
@@ -106,6 +111,7 @@ pub(super) struct Request {
     /// Its place among the requests that flushes wait for, and which kinds of flush do.
     pub order: u64,
     pub duties: Duty,
+    pub flight: Flight,
     /// The outcome so far. The first error stays.
     pub outcome: Outcome,
     /// A copy of something that the caller may already have reused.
@@ -142,6 +148,7 @@ impl Request {
             endpoint,
             order,
             duties,
+            flight: Flight::default(),
             // A copy of `Outcome::OK` would go through the stack.
             outcome: Outcome {
                 result: Ok(()),
@@ -213,6 +220,9 @@ impl Core {
             return;
         };
         request.note(result);
+        if let Op::Send(Outbound { lent: true, .. }) = request.op {
+            self.loans.end(key);
+        }
         if let Some(owner) = request.endpoint
             && let Some(endpoint) = self.endpoints.get_mut(owner)
         {

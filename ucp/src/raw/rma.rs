@@ -1,4 +1,4 @@
-//! Puts, gets and atomics: by loads and stores on a mapped region, over a one-sided lane, or
+//! Puts, gets and atomics: by loads and stores on a mapped region, over a one-sided lane or a card, or
 //! carried out by the target's worker.
 
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use super::flush::Duty;
 use super::inbound::Target;
 use super::region::Mapping;
 use super::request::{Access, Op, Outbound, Request, Step, Verb};
+use super::select::Protocol;
 use super::wire::{self, id};
 use super::{
     Access as Rights, Atomic, AtomicKind, Context, EndpointId, Outcome, Posted, PutOptions,
@@ -33,6 +34,20 @@ impl Verb {
             Self::Get => true,
             Self::Atomic(atomic) => atomic.fetch,
         }
+    }
+
+    pub(super) fn insist_on_answer(&mut self) {
+        match self {
+            Self::Put(options) => options.confirm = true,
+            Self::Get => {}
+            Self::Atomic(atomic) => atomic.fetch = true,
+        }
+    }
+
+    /// Whether it is done by loads and stores.
+    #[inline]
+    fn is_local(self, key: &RemoteKey) -> bool {
+        key.is_mapped() && !(matches!(self, Self::Atomic(_)) && key.cards().owns_atomics())
     }
 
     #[inline]
@@ -133,7 +148,7 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Posted {
-        if self.reaches_at_once(to.0, key) {
+        if self.reaches_at_once(to.0, key) && !key.cards().owns_atomics() {
             let found = key.apply(remote, atomic);
             return Posted::Done(Outcome {
                 result: found.map(drop),
@@ -219,7 +234,7 @@ impl Engine {
             return checked.into();
         }
         let fenced = self.core.is_fenced(to);
-        if key.is_mapped() && !fenced && verb.notifies().is_none() {
+        if verb.is_local(key) && !fenced && verb.notifies().is_none() {
             let result = on_mapped(&self.core.context, key, &mut cursor, remote, verb);
             return Posted::Done(Outcome {
                 result: result.map(drop),
@@ -244,13 +259,17 @@ impl Engine {
     fn post_access(
         &mut self,
         to: Key,
-        access: Access,
+        mut access: Access,
         cursor: Cursor,
         fenced: bool,
         cookie: u64,
     ) -> Posted {
         if let Err(status) = permit(&access.key, &cursor, access.remote, access.verb) {
             return Err(status).into();
+        }
+        // It is likely to go by card, and a later flush should not have to ask the target.
+        if fenced && !access.key.cards().is_empty() && !self.core.endpoints[to].rails.is_empty() {
+            access.verb.insist_on_answer();
         }
         let answered = access.verb.is_answered();
         let mut request = Request::new(Some(cookie), Op::Access(access), Step::Queued, cursor);
@@ -279,7 +298,7 @@ impl Engine {
         let (remote, verb) = (access.remote, access.verb);
         let empty = cursor.len() == 0 && !matches!(verb, Verb::Atomic(_));
         let stale = access.key.check().is_err();
-        if access.key.is_mapped() || stale || empty && verb.notifies().is_none() {
+        if verb.is_local(&access.key) || stale || empty && verb.notifies().is_none() {
             let result = access
                 .key
                 .check()
@@ -288,13 +307,15 @@ impl Engine {
             self.core.accessed(to, key, result.map(drop));
             return true;
         }
+        if let Verb::Atomic(_) = verb {
+            return self.core.atomic_by_card(to, key);
+        }
         let endpoint = &self.core.endpoints[to];
-        let lane = endpoint
-            .plan
-            .accesses(cursor.memory(), access.key.memory())
-            .at(cursor.len())
-            .protocol
-            .lane();
+        let table = endpoint.plan.accesses(cursor.memory(), access.key.memory());
+        let lane = match table.at(cursor.len()).protocol {
+            Protocol::Card => return self.transfer_by_card(to, key),
+            protocol => protocol.lane(),
+        };
         let block = cursor.address().map(|local| Block {
             local,
             remote,

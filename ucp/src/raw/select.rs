@@ -3,13 +3,17 @@
 //! Each protocol states its time as `fixed + per_byte × size`. The lower envelope of those lines
 //! is the table.
 
+use ucs::rcache;
 use uct::{Attr, Caps, Cost, MemoryType, Scope};
 
 use super::config::{ProtocolConfig, Scheme};
+use super::rails::MIN_MESSAGE_STRIPE;
 use super::stage::Stage;
 
 /// Bytes a second of a copy within one core's reach.
 const COPY_BANDWIDTH: f64 = 20e9;
+/// The same for a copy to or from a card's buffers, which are seldom in the cache.
+const BOUNCE_BANDWIDTH: f64 = 12e9;
 /// The share of eager messages that arrive before their receive, and are copied once more.
 const UNEXPECTED_SHARE: f64 = 0.2;
 /// Seconds of bookkeeping in a request that outlives its call, and in a rendezvous.
@@ -32,6 +36,12 @@ pub(super) enum Protocol {
     Copied(usize),
     /// Offered, then copied by both ends at once over this one-sided lane.
     Shared(usize),
+    /// Offered, then read by the receiver's network cards.
+    Lent,
+    /// Offered, then sent as messages on several rails.
+    Striped,
+    /// A put or get by network cards.
+    Card,
     /// A put or get that the target's worker carries out.
     Emulated,
     /// A put or get over this one-sided lane.
@@ -46,9 +56,16 @@ impl Protocol {
             Self::Streamed => "rendezvous stream",
             Self::Copied(_) => "rendezvous copy",
             Self::Shared(_) => "rendezvous shared copy",
+            Self::Lent => "rendezvous zero-copy",
+            Self::Striped => "rendezvous striped",
+            Self::Card => "zero-copy",
             Self::Emulated => "emulated",
             Self::Direct(_) => "direct",
         }
+    }
+
+    pub fn uses_rails(self) -> bool {
+        matches!(self, Self::Lent | Self::Striped | Self::Card)
     }
 
     pub fn lane(self) -> Option<usize> {
@@ -126,6 +143,15 @@ impl Table {
     }
 }
 
+/// An endpoint's best rails, taken together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Railway {
+    /// The best one's, with the bandwidth of all.
+    pub attr: Attr,
+    /// What it costs to have a buffer registered, if they are cards.
+    pub registration: Option<rcache::Cost>,
+}
+
 /// Everything that selection depends on, besides the settings. Equal inputs share one plan.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Inputs {
@@ -133,6 +159,7 @@ pub(super) struct Inputs {
     pub messages: Attr,
     /// The one-sided lanes, likewise.
     pub lanes: Vec<Attr>,
+    pub rails: Option<Railway>,
     /// The cost of copying each memory type to and from the host.
     pub staging: [Option<Cost>; TYPES],
     /// The cost of both copies where short ones have a faster way.
@@ -226,6 +253,10 @@ impl Inputs {
             self.hop() + extra,
             self.messages.cost.bandwidth.recip(),
         );
+        // Where cards could move the payload in place, messages cost both ends a copy more.
+        if self.cards(MemoryType::Host, MemoryType::Host).is_some() {
+            line.per_byte += 2.0 / BOUNCE_BANDWIDTH;
+        }
         for copy in ends
             .iter()
             .filter_map(|&memory| self.staging[memory as usize])
@@ -272,6 +303,14 @@ impl Inputs {
             .filter(move |(_, attr)| serves(attr))
     }
 
+    /// The costs of the cards that copy between these types of memory. Within a host the cores do
+    /// better than a card that all of them share.
+    fn cards(&self, local: MemoryType, remote: MemoryType) -> Option<(Cost, rcache::Cost)> {
+        let Railway { attr, registration } = self.rails?;
+        let serves = attr.local_memory.contains(local) && attr.remote_memory.contains(remote);
+        (serves && self.messages.scope == Scope::Network).then_some((attr.cost, registration?))
+    }
+
     fn rendezvous(&self, memory: MemoryType, scheme: Scheme) -> Vec<Line> {
         let handshake = RENDEZVOUS_OVERHEAD + 2.0 * self.hop();
         let mut lines = Vec::new();
@@ -294,8 +333,25 @@ impl Inputs {
                 }
             }
         }
+        if let Some((cost, registration)) = self.cards(memory, memory)
+            && scheme != Scheme::Messages
+        {
+            // Both ends register. The payload and then the loan's word each take a round trip.
+            let each = registration.overhead + cost.overhead + 2.0 * cost.latency;
+            let per_byte = cost.bandwidth.recip() + 2.0 * registration.growth;
+            lines.push(Line::new(Protocol::Lent, handshake + 2.0 * each, per_byte));
+        }
         if lines.is_empty() || scheme == Scheme::Auto {
             lines.push(self.carried(Protocol::Streamed, [memory; 2], handshake));
+            if let Some(rails) = self.rails.filter(|it| it.registration.is_none())
+                && memory == MemoryType::Host
+            {
+                let (fixed, cost) = (handshake + self.hop(), rails.attr.cost);
+                lines.push(Line {
+                    first: 2 * MIN_MESSAGE_STRIPE,
+                    ..Line::new(Protocol::Striped, fixed, cost.bandwidth.recip())
+                });
+            }
         }
         lines
     }
@@ -311,6 +367,13 @@ impl Inputs {
                 )
             });
         let mut lines: Vec<_> = direct.collect();
+        // Programs count on an access that needs nothing of a remote target, whatever it costs.
+        if let Some((cost, registration)) = self.cards(local, remote) {
+            let fixed = cost.overhead + 2.0 * cost.latency;
+            let per_byte = cost.bandwidth.recip() + registration.growth;
+            lines.push(Line::new(Protocol::Card, fixed, per_byte));
+            return lines;
+        }
         // Emulation spends the target's core too, and waits for it: it has to win clearly.
         let mut emulated = self.carried(Protocol::Emulated, [local, remote], self.hop());
         emulated.per_byte *= 2.0;
@@ -348,6 +411,7 @@ mod tests {
         let inputs = Inputs {
             messages: lane(Caps::MESSAGES | Caps::SHARED_MEMORY, 1e-7, 6e9),
             lanes: vec![lane(Caps::ONE_SIDED | Caps::CPU_COPIES, 1e-6, 10e9)],
+            rails: None,
             staging: [None; TYPES],
             shortcuts: [None; TYPES],
         };
@@ -383,6 +447,30 @@ mod tests {
             (protocols(&always), always.short_below),
             (vec![Protocol::Streamed], 0)
         );
+    }
+
+    #[test]
+    fn the_cost_of_registration_decides_where_zero_copy_starts() {
+        let start = |overhead, growth| {
+            let attr = Attr {
+                scope: Scope::Network,
+                ..lane(Caps::MESSAGES | Caps::REGISTERED, 1e-6, 12e9)
+            };
+            let registration = Some(rcache::Cost { overhead, growth });
+            let inputs = Inputs {
+                messages: attr,
+                lanes: Vec::new(),
+                rails: Some(Railway { attr, registration }),
+                staging: [None; TYPES],
+            };
+            let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
+            let mut rows = plan.messages(MemoryType::Host).0.iter();
+            let lent = rows.find(|row| row.protocol == Protocol::Lent);
+            lent.map(|row| row.first >> 10)
+        };
+        assert!(matches!(start(0.3e-6, 0.0), Some(16..64)));
+        assert!(matches!(start(16e-6, 0.06e-9), Some(512..1024)));
+        assert_eq!(start(16e-6, 1e-9), None);
     }
 
     #[test]

@@ -21,7 +21,7 @@ impl Engine {
             return Ok(iface.id);
         }
         let domain = (component.open)(self.core.context.settings())?;
-        self.open(component.name, domain, false)
+        self.open(component.name, 0, domain, false)
     }
 
     /// Listens at one port on every transport that can. Returns the address that they got.

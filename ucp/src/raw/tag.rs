@@ -30,6 +30,8 @@ impl Outbound {
             claim: None,
             chunks: 0,
             pulled_by: 0,
+            lent: false,
+            ticket: 0,
         }
     }
 

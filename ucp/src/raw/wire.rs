@@ -26,7 +26,7 @@ pub(super) mod id {
     pub const STREAM_WANT: u8 = 7;
     /// The request to complete; [`Ack`](super::Ack).
     pub const ACK: u8 = 8;
-    /// The offering request; the receiving request. Asks for the payload as `DATA`.
+    /// The offering request; [`Pull`](super::Pull). Asks for the payload as messages.
     pub const PULL: u8 = 9;
     /// The receiving request; length, payload.
     pub const DATA: u8 = 10;
@@ -72,6 +72,8 @@ pub(super) mod id {
     pub const WELCOME: u8 = 30;
     /// Nothing: the receiver may go on sending on the link that this came on.
     pub const INVITE: u8 = 31;
+    /// The receiving request; [`Stripe`](super::Stripe), payload. It comes only on a rail.
+    pub const STRIPE: u8 = 36;
     /// Nothing; a nonce. Starts the proof of a listener's key, and answers that start.
     pub const HAIL: u8 = 40;
     /// Nothing; the proof.
@@ -115,6 +117,21 @@ headers! {
         pub slot: u16,
         pub memory: u8,
         pub key_len: u8,
+    }
+
+    /// Asks for an offer's payload.
+    struct Pull {
+        /// The receiving request.
+        pub request: u64,
+        /// What its stripes must show, or 0 if it must come as `DATA`.
+        pub ticket: u64,
+    }
+
+    /// Leads a part of such a payload.
+    struct Stripe {
+        pub ticket: u64,
+        pub offset: u64,
+        pub len: u64,
     }
 
     /// Where a sender may write.
@@ -192,4 +209,9 @@ pub(super) fn decode(number: u64) -> Result<(), Status> {
 pub(super) fn transport_code(name: &str) -> u32 {
     let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     name.bytes().fold(0x811c_9dc5, step) | 1
+}
+
+/// The same for one of a transport's devices, by its place among them.
+pub(super) fn device_code(name: &str, device: usize) -> u32 {
+    transport_code(name).wrapping_add(2 * device as u32)
 }

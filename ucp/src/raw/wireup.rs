@@ -8,41 +8,17 @@
 use std::sync::Arc;
 
 use ucs::{Error, Result, Status, slab::Key};
-use uct::{Attr, Caps, Flow, IfaceId, MemoryType, Message, Scope};
+use uct::{Attr, Flow, IfaceId, MemoryType, Message, Scope};
 
 use super::EndpointId;
 use super::config::ProtoInfo;
-use super::endpoint::{Endpoint, Lane, Links, Path, Peer, Phase, Route};
+use super::endpoint::{Endpoint, Lane, Links, Path, Phase, Route};
 use super::engine::{Chore, Core, Engine, Opened};
 use super::origin;
 use super::packed::{self, Entries, Kind};
 use super::select::{Inputs, Plan, by_type};
+use super::survey::{Reach, Survey};
 use super::wire::id;
-
-/// Message lanes are compared at this size.
-const TYPICAL_MESSAGE: f64 = 1024.0;
-
-pub(super) fn typical_time(lane: &Attr) -> f64 {
-    lane.cost.overhead + lane.cost.latency + TYPICAL_MESSAGE / lane.cost.bandwidth
-}
-
-/// A local interface that reaches a peer.
-pub(super) struct Reach {
-    pub iface: IfaceId,
-    /// With the cost to this peer.
-    pub attr: Attr,
-    pub address: Vec<u8>,
-}
-
-/// What a peer's address offers to this worker.
-pub(super) struct Survey {
-    pub peer: Peer,
-    /// The message lanes, best first.
-    pub messages: Vec<Reach>,
-    pub one_sided: Vec<Reach>,
-    /// Each other transport, and why it is of no use.
-    pub refused: Vec<(&'static str, String)>,
-}
 
 impl Engine {
     /// What a peer needs in order to connect.
@@ -53,10 +29,14 @@ impl Engine {
     /// The same, with only the interfaces that are `wanted`.
     pub(super) fn address_of(&self, wanted: impl Fn(&Opened) -> bool) -> Vec<u8> {
         let ifaces = self.core.ifaces.iter().filter(|it| it.listed && wanted(it));
-        let parts: Vec<_> = ifaces
-            .map(|iface| (iface.name, self.net[iface.id].address()))
-            .chain([(origin::ENTRY, origin::here())])
-            .collect();
+        let mut parts: Vec<(&str, Vec<u8>)> = Vec::new();
+        for iface in ifaces {
+            // An entry's place says which device it is, so one that failed to open leaves a gap.
+            let before = parts.iter().filter(|part| part.0 == iface.name).count();
+            parts.extend((before..iface.device).map(|_| (iface.name, Vec::new())));
+            parts.push((iface.name, self.net[iface.id].address()));
+        }
+        parts.push((origin::ENTRY, origin::here()));
         let entries: Entries = parts
             .iter()
             .map(|(name, bytes)| (*name, &bytes[..]))
@@ -67,64 +47,6 @@ impl Engine {
     /// The identity of the worker that an address names.
     pub fn id_of(address: &[u8]) -> Result<u64> {
         Ok(packed::unpack::<[u64; 2]>(Kind::Address, address)?.0[0])
-    }
-
-    pub(super) fn survey(&self, address: &[u8]) -> Result<Survey> {
-        let ([worker, context], entries) = packed::unpack::<[u64; 2]>(Kind::Address, address)?;
-        let peer = Peer {
-            worker,
-            context,
-            address: address.to_vec(),
-        };
-        let mut survey = Survey {
-            peer,
-            messages: Vec::new(),
-            one_sided: Vec::new(),
-            refused: Vec::new(),
-        };
-        for transport in self.core.context.transports() {
-            let name = transport.component.name;
-            let reach = transport.domain.clone().and_then(|_| {
-                let iface = self
-                    .core
-                    .ifaces
-                    .iter()
-                    .find(|iface| iface.name == name)
-                    .ok_or(Status::NoDevice)?;
-                let absent =
-                    || Error::new(Status::Unreachable, "the peer's address does not offer it");
-                let (_, address) = entries
-                    .iter()
-                    .find(|entry| entry.0 == name)
-                    .ok_or_else(absent)?;
-                let attr = Attr {
-                    cost: self.net[iface.id].reach(address)?,
-                    ..iface.attr
-                };
-                Ok(Reach {
-                    iface: iface.id,
-                    attr,
-                    address: address.to_vec(),
-                })
-            });
-            match reach {
-                Err(why) => survey.refused.push((name, why.to_string())),
-                Ok(reach) => {
-                    if reach.attr.caps.contains(Caps::ONE_SIDED) {
-                        survey.one_sided.push(Reach {
-                            address: reach.address.clone(),
-                            ..reach
-                        });
-                    }
-                    if reach.attr.caps.contains(Caps::MESSAGES) {
-                        survey.messages.push(reach);
-                    }
-                }
-            }
-        }
-        let time = |it: &Reach| typical_time(&it.attr);
-        survey.messages.sort_by(|a, b| time(a).total_cmp(&time(b)));
-        Ok(survey)
     }
 
     /// Opens a link on the best `wanted` lane that takes one, noting why the better ones did not.
@@ -210,15 +132,25 @@ impl Engine {
             reach.attr
         });
         self.core.judge_survey(&survey, &messages)?;
-        let inputs = self.core.inputs(
-            messages,
-            survey.one_sided.iter().map(|reach| reach.attr).collect(),
-        );
+        // Accesses may have started before the peer's link took the place of ours.
+        if self.core.endpoints[key].rails.is_empty() {
+            self.core.endpoints[key].rails = self.lay_rails(&survey, route.iface);
+        }
+        let lanes = survey.one_sided.iter().map(|reach| reach.attr).collect();
+        let inputs = Inputs {
+            rails: self.core.railway(&self.core.endpoints[key].rails),
+            ..self.core.inputs(messages, lanes)
+        };
         let known = self.core.plans.len();
         let plan = self.core.plan(inputs);
-        let lane = |Reach { iface, address, .. }| Lane {
+        let lane = |Reach {
+                        iface,
+                        code,
+                        address,
+                        ..
+                    }| Lane {
             iface,
-            code: self.core.ifaces[iface.index()].code,
+            code,
             address,
             link: None,
         };
@@ -263,6 +195,7 @@ impl Core {
         Inputs {
             messages,
             lanes,
+            rails: None,
             staging,
             shortcuts: by_type(|memory| Some(self.context.shortcut(memory)?.0.out_and_in)),
         }
@@ -291,6 +224,8 @@ impl Core {
                 endpoint: None,
                 listener: None,
                 ticket: None,
+                rail_of: None,
+                landing: None,
             }),
             iface,
             link,
@@ -336,6 +271,7 @@ impl Core {
             (_, Some(_), _) => self.caller_spoke(path, message),
             (_, _, Some(ticket)) => self.server_answered(path, ticket, message),
             (id::HELLO | id::KNOCK, ..) => result = self.greeted(route, message),
+            (id::STRIPE, ..) => result = self.stripe_arrived(path, message).map_err(Into::into),
             (id::JOIN, ..) => result = self.joined(route, message),
             _ => result = Err(Status::Protocol.into()),
         }

@@ -137,7 +137,7 @@ fn a_death_at_any_moment_delivers_no_half_message(route: Route) {
         }
     }
     // One worker survives them all.
-    let mut rng = Rng::with_seed(route as u64);
+    let mut rng = Rng::with_seed(route.seed());
     for _ in 0..12 {
         let mut child = Child::spawn(&worker.address());
         let endpoint = worker.connect(&child.address).unwrap();

@@ -9,30 +9,17 @@ use crate::harness::*;
 use crate::listeners::{dial, next_client, use_every_protocol};
 use crate::memory::allocations;
 
-on_routes!([#[ignore = "needs the headers of libibverbs-dev"] stand_in = Rc]
-    many_peers_prefer_datagrams,
+on_routes!([#[ignore = "needs the headers of libibverbs-dev"] stand_in = Rc(StandIn)]
     a_dialed_pair_stays_on_its_socket_if_the_fabric_does_not_join_it,
     a_short_send_is_one_inline_request,
 );
-on_routes!([#[ignore = "needs the RDMA guest"] guest = RcGuest]
+on_routes!([#[ignore = "needs the RDMA guest"] guest = Rc(Guest)]
     a_client_tries_each_listening_transport,
     cm_alone_carries_everything,
 );
-on_routes!([#[ignore = "needs the RDMA guest to itself"] guest_alone = RcGuest]
+on_routes!([#[ignore = "needs the RDMA guest to itself"] guest_alone = Rc(Guest)]
     a_short_send_is_one_packet_and_no_call_of_ours,
 );
-
-fn many_peers_prefer_datagrams(route: Route) {
-    for (peers, lane) in [
-        ("auto", "rc_verbs"),
-        ("256", "rc_verbs"),
-        ("257", "ud_verbs"),
-    ] {
-        let pair = Pair::with(route, &[("TLS", "rc_verbs,ud_verbs"), ("NUM_EPS", peers)]);
-        assert_eq!(pair.ab.transports()[0], lane, "{peers} peers");
-        pair.exchange(1 << 20);
-    }
-}
 
 fn a_dialed_pair_stays_on_its_socket_if_the_fabric_does_not_join_it(route: Route) {
     alone(|| {

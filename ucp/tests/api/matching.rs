@@ -199,7 +199,7 @@ fn random_operations_agree_with_a_list_model(route: Route) {
         let flag = arrived.clone();
         pair.b.on_active(0, move |_, _| flag.set(true));
         let model = Model {
-            rng: Rng::with_seed(seed * 8 + route as u64),
+            rng: Rng::with_seed(seed * 8 + route.seed()),
             posted: Vec::new(),
             unexpected: Vec::new(),
             matched: Vec::new(),

@@ -17,8 +17,8 @@ use crate::harness::*;
 // The stand-in's cards do not survive a fork.
 on_routes!(
     [cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6,
-        #[ignore = "needs the RDMA guest"] rc_guest = RcGuest,
-        #[ignore = "needs the RDMA guest"] ud_guest = UdGuest]
+        #[ignore = "needs the RDMA guest"] guest_rc = Rc(Guest),
+        #[ignore = "needs the RDMA guest"] guest_ud = Ud(Guest)]
     a_forked_child_does_not_hide_its_parents_death,
     a_forked_child_tidies_up_and_opens_its_own_context,
 );

@@ -148,6 +148,10 @@ fn a_list_of_100_000_blocks_is_one_request(route: Route) {
 }
 
 fn every_atomic_works_at_both_widths(route: Route) {
+    check_every_atomic(&Pair::new(route));
+}
+
+pub fn check_every_atomic(pair: &Pair) {
     fn check<W: Word + Into<u64>>(pair: &Pair, mapped: bool, narrow: fn(u64) -> W) {
         let (target, key) = pair.target(mapped, 24, Access::ReadWrite);
         let (mut rng, mut word, width) = (Rng::with_seed(1), 0_u64, size_of::<W>());
@@ -179,10 +183,9 @@ fn every_atomic_works_at_both_widths(route: Route) {
             assert_eq!(contents(&target.region), expected);
         }
     }
-    let pair = Pair::new(route);
     for mapped in [false, true] {
-        check(&pair, mapped, |value| value);
-        check(&pair, mapped, |value| value as u32);
+        check(pair, mapped, |value| value);
+        check(pair, mapped, |value| value as u32);
     }
 }
 

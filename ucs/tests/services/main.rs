@@ -4,6 +4,7 @@ mod files;
 mod grammar;
 mod log;
 mod mpool;
+mod rcache;
 mod settings;
 mod slab;
 

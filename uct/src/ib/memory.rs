@@ -61,6 +61,7 @@ impl Memory {
             _ => Atomicity::None,
         };
         Card {
+            identity: Arc::as_ptr(&self.port.device).addr(),
             registration: self.cache.cost(),
             atomicity,
         }

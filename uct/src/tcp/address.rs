@@ -112,6 +112,23 @@ impl Address {
         Ok(ranked.into_iter().map(|(_, route)| route).collect())
     }
 
+    /// The best route, and those that leave by another of our devices each. The kernel picks the
+    /// device by subnet, so only a neighbour's is known.
+    pub fn separate_routes(&self, host: Host, devices: &[Device]) -> Vec<Route> {
+        let mut routes = self.routes_from(host, devices).unwrap_or_default();
+        let (mut exits, mut is_best) = (Vec::new(), true);
+        routes.retain(|route| {
+            let ip = route.to.ip();
+            let exit = devices.iter().find(|device| device.neighbours(ip));
+            // Hosts with containers all have the same address on their own bridge.
+            let leads_out = host != self.host && devices.iter().all(|device| device.ip != ip);
+            let is_new = exit.is_some_and(|device| !exits.contains(&&device.name));
+            exits.extend(exit.map(|device| &device.name));
+            std::mem::take(&mut is_best) || leads_out && is_new
+        });
+        routes
+    }
+
     fn unreachable(&self, host: Host, devices: &[Device]) -> Error {
         let theirs: Vec<IpAddr> = self.routes.iter().map(|route| route.to.ip()).collect();
         let ours: Vec<IpAddr> = devices.iter().map(|device| device.ip).collect();
@@ -178,6 +195,25 @@ mod tests {
                 Err(error) => assert_eq!(error.status(), Status::InvalidAddress),
             }
         }
+    }
+
+    #[test]
+    fn rails_leave_by_different_devices() {
+        let ports = |host, devices: &[(&str, &str)]| {
+            let device = |&(name, ip): &(&str, &str)| Device {
+                name: name.into(),
+                ip: ip.parse().unwrap(),
+                prefix_len: 24,
+                speed: 1000,
+            };
+            let devices: Vec<_> = devices.iter().map(device).collect();
+            let routes = peer().separate_routes(Host(host), &devices);
+            routes.iter().map(|it| it.to.port()).collect::<Vec<_>>()
+        };
+        let (first, same) = (("a", "203.0.113.7"), ("a", "2001:db8::7"));
+        assert_eq!(ports(9, &[first, same, ("b", "198.51.100.7")]), [2, 4]);
+        assert_eq!(ports(9, &[first, ("bridge", "198.51.100.1")]), [2]);
+        assert_eq!(ports(1, &[("lo", "127.0.0.1"), first]), [1]);
     }
 
     #[test]

@@ -57,6 +57,9 @@ ucs::config_table! {
         MAX_PENDING => max_pending: Count = "256",
         /// The most links that are read on every progress call, at one system call each.
         MAX_HOT_LINKS => max_hot_links: Count = "4",
+        /// How many sockets on each network device large messages are striped over, within
+        /// UCX_MAX_RNDV_RAILS. More than one helps where the network limits each connection.
+        SOCKETS_PER_DEVICE => sockets_per_device: Count = "1",
         /// An upper bound on the bandwidth that protocol selection assumes.
         MAX_BW => max_bw: Auto<Bandwidth> = "auto",
     }

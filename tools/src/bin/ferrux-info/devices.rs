@@ -56,7 +56,10 @@ fn offer(transport: &Transport) -> ucs::Result<Vec<(&'static str, Value)>> {
     let caps = attr.caps.iter_names().map(|(name, _)| name.to_lowercase());
     let whole = |number: f64| json!(number.round() as u64);
     let mut fields = vec![
-        ("Devices", json!(domain.devices())),
+        (
+            "Devices",
+            transport.domains().flat_map(|it| it.devices()).collect(),
+        ),
         ("Reaches", json!(format!("{:?}", attr.scope).to_lowercase())),
         ("Capabilities", caps.collect()),
         ("Overhead ns", whole(attr.cost.overhead * 1e9)),

@@ -6,6 +6,14 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::Route;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fabric {
+    /// The stand-in's two cards, which do not reach each other.
+    StandIn,
+    /// The two Soft-RoCE devices of `tests/rdma/guest`, whose cable may lose packets.
+    Guest,
+}
+
 thread_local! {
     /// Whether this thread's next context is at the far end of the guest's cable.
     static IS_FAR: Cell<bool> = const { Cell::new(true) };
@@ -27,17 +35,31 @@ const IMPATIENT: [(&str, &str); 6] = [
 ];
 
 pub(super) fn settings(route: Route) -> Vec<(&'static str, &'static str)> {
-    let device = || match IS_FAR.replace(!IS_FAR.get()) {
-        false => ("NET_DEVICES", "lo,rxe0:1"),
-        true => ("NET_DEVICES", "lo,rxe1:1"),
+    // Only what passes between the guest's devices can be lost, so contexts take turns.
+    let one_end = || match IS_FAR.replace(!IS_FAR.get()) {
+        false => "lo,rxe0:1",
+        true => "lo,rxe1:1",
+    };
+    let in_guest = |devices, listeners| {
+        vec![
+            ("NET_DEVICES", devices),
+            ("SOCKADDR_TLS_PRIORITY", listeners),
+        ]
+    };
+    let on_stand_in = |devices| {
+        vec![
+            ("NET_DEVICES", devices),
+            ("IB_VERBS_LIBRARY", mlx5_tests::library()),
+            ("MLX5_LIBRARY", mlx5_tests::library()),
+        ]
     };
     let own = match route {
-        Route::Rc | Route::Ud => [
-            ("NET_DEVICES", "lo,mlx5_0:1"),
-            ("IB_VERBS_LIBRARY", mlx5_tests::library()),
-        ],
-        Route::RcGuest | Route::UdGuest => [device(), ("SOCKADDR_TLS_PRIORITY", "tcp")],
-        Route::RdmaCm => [device(), ("SOCKADDR_TLS_PRIORITY", "rdmacm")],
+        Route::Rc(Fabric::Guest) | Route::Ud(Fabric::Guest) => in_guest(one_end(), "tcp"),
+        Route::Rails(Fabric::Guest) => in_guest("lo,rxe0:1,rxe1:1", "tcp"),
+        Route::RdmaCm => in_guest(one_end(), "rdmacm"),
+        Route::Rails(Fabric::StandIn) => on_stand_in("lo,mlx5_0:1,mlx5_1:1"),
+        Route::Tcp6 => return vec![("TCP_SOCKETS_PER_DEVICE", "2")],
+        _ if route.is_rdma() => on_stand_in("lo,mlx5_0:1"),
         _ => return Vec::new(),
     };
     [&own[..], &IMPATIENT].concat()

@@ -18,7 +18,7 @@ use ucp::{
 
 pub use child::{Child, alone, parent};
 pub use data::{Unaligned, assert_same, pattern, random_size, scaled, sizes};
-pub use fabric::guest_address;
+pub use fabric::{Fabric, guest_address};
 pub use system_calls::system_calls;
 
 /// The longest that a test waits for any one thing.
@@ -27,13 +27,14 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Makes `name::shm` and so on from each `fn name(route: Route)`, for the listed routes.
 macro_rules! on_routes {
     ($routes:tt $($name:ident),+ $(,)?) => {$(on_routes!(@one $routes $name);)+};
-    (@one [$($(#[$attribute:meta])* $test:ident = $route:ident),+] $name:ident) => {
+    (@one [$($(#[$attribute:meta])* $test:ident = $route:ident $(($fabric:ident))?),+] $name:ident) => {
         mod $name {$(
             #[test]
             $(#[$attribute])*
             fn $test() {
                 let name = concat!(module_path!(), "::", stringify!($test));
-                $crate::harness::run(name, || super::$name($crate::harness::Route::$route));
+                let route = $crate::harness::Route::$route$(($crate::harness::Fabric::$fabric))?;
+                $crate::harness::run(name, || super::$name(route));
             }
         )+}
     };
@@ -41,13 +42,17 @@ macro_rules! on_routes {
 
 /// For the listed routes, and those over RDMA.
 macro_rules! with_fabrics {
-    ([$($(#[$attribute:meta])* $test:ident = $route:ident),*] $($name:ident),+ $(,)?) => {
+    ([$($routes:tt)*] $($name:ident),+ $(,)?) => {
         on_routes!([
-            $($(#[$attribute])* $test = $route,)*
-            #[ignore = "needs the headers of libibverbs-dev"] rc_stand_in = Rc,
-            #[ignore = "needs the headers of libibverbs-dev"] ud_stand_in = Ud,
-            #[ignore = "needs the RDMA guest"] rc_guest = RcGuest,
-            #[ignore = "needs the RDMA guest"] ud_guest = UdGuest
+            $($routes)*,
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_rc = Rc(StandIn),
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_ud = Ud(StandIn),
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_rails = Rails(StandIn),
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_mlx5_rc = RcMlx5,
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_mlx5_dc = DcMlx5,
+            #[ignore = "needs the headers of libibverbs-dev"] stand_in_mlx5_ud = UdMlx5,
+            #[ignore = "needs the RDMA guest"] guest_rc = Rc(Guest),
+            #[ignore = "needs the RDMA guest"] guest_ud = Ud(Guest)
         ] $($name),+);
     };
 }
@@ -104,15 +109,20 @@ pub enum Route {
     /// Shared memory alone.
     Shm,
     Tcp4,
+    /// This one also stripes large messages over two sockets.
     Tcp6,
-    /// On the stand-in's InfiniBand card.
-    Rc,
-    Ud,
-    /// Between the two Soft-RoCE devices of `tests/rdma/guest`, whose cable may lose packets.
-    RcGuest,
-    UdGuest,
-    /// As `RcGuest`, with listeners on rdma_cm.
+    /// Reliable connections, with zero-copy transfers.
+    Rc(Fabric),
+    /// Datagrams alone.
+    Ud(Fabric),
+    /// Reliable connections on two cards.
+    Rails(Fabric),
+    /// As `Rc(Guest)`, with listeners on rdma_cm.
     RdmaCm,
+    /// The direct transports, on the stand-in.
+    RcMlx5,
+    DcMlx5,
+    UdMlx5,
 }
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -137,8 +147,11 @@ impl Route {
             Self::Cma => "posix,cma",
             Self::Shm => "posix",
             Self::Tcp4 | Self::Tcp6 => "tcp",
-            Self::Rc | Self::RcGuest | Self::RdmaCm => "rc_verbs",
-            Self::Ud | Self::UdGuest => "ud_verbs",
+            Self::Rc(_) | Self::Rails(_) | Self::RdmaCm => "rc_verbs",
+            Self::Ud(_) => "ud_verbs",
+            Self::RcMlx5 => "rc_mlx5",
+            Self::DcMlx5 => "dc_mlx5",
+            Self::UdMlx5 => "ud_mlx5",
         }
     }
 
@@ -164,6 +177,16 @@ impl Route {
 
     pub fn is_tcp(self) -> bool {
         matches!(self, Self::Tcp4 | Self::Tcp6)
+    }
+
+    /// Whether peers' cards reach memory without its owner's help.
+    pub fn has_cards(self) -> bool {
+        self.is_rdma() && !matches!(self, Self::Ud(_) | Self::UdMlx5)
+    }
+
+    /// A number that differs between routes.
+    pub fn seed(self) -> u64 {
+        format!("{self:?}").bytes().map(u64::from).sum()
     }
 
     /// Where the last context that this thread has made should listen.

@@ -50,7 +50,8 @@ pub static RC: Component = Component {
         let config: RcMlx5Config = settings.read()?;
         let options = Options::load(settings, config.rx_inline.bytes())?;
         let suits = |port: &Arc<Port>| options.check(port);
-        super::rc::open::<rc::RcQueues>(settings, &config.rc, options.clone(), OVERHEAD, suits)
+        let overhead = OVERHEAD + config.rc.crowding(settings)?;
+        super::rc::open::<rc::RcQueues>(settings, &config.rc, options.clone(), overhead, suits)
     },
 };
 

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use ucs::config::{Count, Time};
+use ucs::config::{Count, Settings, Time};
 
 use super::flow::FIRST_CREDITS;
 use crate::Attr;
 use crate::ib::config::{IbConfig, UpTo};
 use crate::ib::queue::{Head, Shape, Timers};
 use crate::ib::sys;
+use crate::registry::ChoiceConfig;
 
+/// Typical seconds for a card to fetch a queue pair's state from host memory.
+const CONTEXT_MISS: f64 = 0.5e-6;
 /// Stands for `inf`, and can still be added to an `Instant`.
 const FOREVER: Duration = Duration::from_secs(1 << 32);
 
@@ -32,8 +35,8 @@ ucs::config_table! {
         FC_WND_SIZE => window: Count = "128",
         /// The time between two checks that a silent peer still exists; `inf` turns them off.
         KEEPALIVE_INTERVAL => keepalive_interval: Time = "2s",
-        /// With more peers expected than this (see UCX_NUM_EPS), messages prefer a transport that
-        /// needs no queue pair for each.
+        /// Above this value of UCX_NUM_EPS, messages go over ud or dc if they can. A queue pair for
+        /// each peer would take too much memory, and drop out of the card's cache.
         MAX_NUM_EPS => max_peers: Count = "256",
         /// How long a peer's process may leave a new link unanswered.
         CONNECT_TIMEOUT => connect_timeout: Time = "30s",
@@ -60,6 +63,12 @@ impl RcConfig {
             completions: 6000,
             inline: ib.tx_min_inline.bytes().clamp(size_of::<Head>(), 1024),
         }
+    }
+
+    /// The seconds that a job of the expected size adds to a request on a pair of its own.
+    pub fn crowding(&self, settings: &Settings) -> ucs::Result<f64> {
+        let peers = settings.read::<ChoiceConfig>()?.peers.value();
+        Ok(if peers > Some(self.max_peers) { CONTEXT_MISS } else { 0.0 })
     }
 
     pub fn window(&self) -> u16 {
@@ -110,8 +119,6 @@ fn bounded(time: Time) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use ucs::config::Settings;
-
     use super::*;
 
     #[test]

@@ -33,15 +33,14 @@ use super::port::Port;
 use super::queue::Queues;
 use super::verbs::VerbsQueues;
 use crate::net_devices::DevicesConfig;
-use crate::registry::ChoiceConfig;
+
 use crate::{
     Card, Component, Evidence, Exposure, Iface, IfaceEnv, MemoryDomain, MemoryType, Registration,
 };
 
 /// Typical seconds for posting a request through libibverbs.
 const VERBS_OVERHEAD: f64 = 75e-9;
-/// Typical seconds for fetching a pair's state, once the card's cache cannot hold all of them.
-const CROWDING: f64 = 500e-9;
+
 
 /// The transport's line in the registry.
 pub static COMPONENT: Component = Component {
@@ -58,7 +57,8 @@ pub static COMPONENT: Component = Component {
     ],
     open: |settings| {
         let config = settings.read::<RcVerbsConfig>()?.rc;
-        open::<VerbsQueues>(settings, &config, (), VERBS_OVERHEAD, |_| Ok(()))
+        let overhead = VERBS_OVERHEAD + config.crowding(settings)?;
+        open::<VerbsQueues>(settings, &config, (), overhead, |_| Ok(()))
     },
 };
 
@@ -68,8 +68,7 @@ pub struct Domain<Q: Queues> {
     config: RcConfig,
     options: Q::Options,
     overhead: f64,
-    /// Seconds added to every latency.
-    crowding: f64,
+    
     memory: Memory,
     /// Started with the first interface.
     switchboard: Mutex<Option<Arc<Switchboard<Q::Maker>>>>,
@@ -96,10 +95,7 @@ pub fn open<Q: Queues>(
     })?;
     let bytes = ports.len() * FIRST_BUFFERS * config.shape().message;
     Buffers::check_limit("reliable connections", bytes)?;
-    let peers = settings.read::<ChoiceConfig>()?.peers;
-    let is_crowded = peers
-        .value()
-        .is_some_and(|it| it.get() > config.max_peers.get());
+    
     let domain = |port: &Arc<Port>, siblings| -> Result<Arc<dyn MemoryDomain>> {
         Ok(Arc::new(Domain::<Q> {
             memory: Memory::new(port, settings)?,
@@ -108,7 +104,7 @@ pub fn open<Q: Queues>(
             options: options.clone(),
             switchboard: Mutex::default(),
             overhead,
-            crowding: if is_crowded { CROWDING } else { 0.0 },
+            
             siblings,
         }))
     };

@@ -11,7 +11,7 @@ use std::time::Instant;
 use ucs::slab::{Key, Slab};
 use ucs::{Result, Status};
 
-use super::address::Address;
+use super::address::{Address, Route};
 use super::connection::{Connection, Shared};
 use super::dialer::{Dialer, Target};
 use super::inbound::SCRATCH;
@@ -25,6 +25,8 @@ use crate::{
     Activity, Attr, Caps, Cost, Iface, IfaceEnv, Link, MemoryTypes, Readiness, Rest, Scope, Sent,
     Sink, Worker,
 };
+
+const MAX_SOCKETS_PER_DEVICE: usize = 8;
 
 enum State {
     Dialing(Box<Dialer>),
@@ -104,6 +106,26 @@ impl Iface for TcpIface {
         let routes = peer.routes_from(self.domain.host, &self.domain.devices)?;
         let route = routes.first().filter(|_| peer.host != self.domain.host);
         Ok(cost::over(route, &self.domain.config))
+    }
+
+    fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)> {
+        let Domain {
+            config,
+            host,
+            devices,
+        } = &*self.domain;
+        let Ok(peer) = Address::decode(address) else {
+            return Vec::new();
+        };
+        let way = |route: &Route| {
+            let routes = vec![*route];
+            let cost = cost::over((peer.host != *host).then_some(route), config);
+            (Address { routes, ..peer }.encode(), cost)
+        };
+        // Each device gets its first socket before any gets a second.
+        let routes = peer.separate_routes(*host, devices);
+        let rounds = 0..config.sockets_per_device.get().clamp(1, MAX_SOCKETS_PER_DEVICE);
+        rounds.flat_map(|_| routes.iter().map(way)).collect()
     }
 
     fn connect(&mut self, address: &[u8], token: u64) -> Result<Link> {
