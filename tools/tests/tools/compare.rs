@@ -48,6 +48,23 @@ fn both_sides_run_the_same_test_and_the_ratio_is_of_the_medians() {
 }
 
 #[test]
+fn a_plot_has_three_lines_and_names_the_protocols() {
+    let folder = installed(STEADY);
+    let plots = folder.path().join("new folder");
+    let report = compare(&folder, "-t tag_lat -s 0,8,4M -n 2 --rounds 1 --plot")
+        .arg(&plots)
+        .json();
+    let svg = std::fs::read_to_string(plots.join("shm-tag_lat.svg")).unwrap();
+    let rows = &report["comparison"];
+    assert!(rows[1]["bare_us"]["median"].as_f64().unwrap() > 0.0);
+    let protocols = [1, 2].map(|row| rows[row]["protocol"].as_str().unwrap());
+    assert_eq!(protocols[0], "eager short");
+    for text in ["Ferrux", "UCX", "Bare loop"].into_iter().chain(protocols) {
+        assert!(svg.contains(text), "{text} is not in {svg}");
+    }
+}
+
+#[test]
 fn a_preset_has_goals() {
     let folder = installed(STEADY);
     let table = compare(

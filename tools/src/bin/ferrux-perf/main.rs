@@ -1,6 +1,7 @@
 //! `ferrux-perf`: measures Ferrux, alone or beside UCX. See `docs/tools.md`.
 
 mod args;
+mod bare;
 mod batch;
 mod bench;
 mod case;

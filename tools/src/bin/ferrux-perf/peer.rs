@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ferrux_tools::say;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use serde_json::Value;
 
 use crate::args::PeerArgs;
 use crate::control::Control;
@@ -26,6 +28,17 @@ impl Drop for Reaped {
 pub fn this_program() -> Result<Command> {
     let path = std::env::current_exe().context("cannot find this program's file")?;
     Ok(Command::new(path))
+}
+
+/// Runs [`this_program`] against a peer of its own, and returns the rows of its report.
+pub fn run_locally(mut command: Command) -> Result<Value> {
+    let output = command.args(["--local", "--json"]).output()?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(serde_json::from_slice::<Value>(&output.stdout)?["results"].take())
 }
 
 /// Waits for one client.

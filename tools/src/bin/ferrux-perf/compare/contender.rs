@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
-use uct::MemoryType;
 
 use super::rows::Row;
 use crate::peer::{Reaped, cpu_list, split_cpus};
@@ -117,11 +116,11 @@ impl Contender {
                 .env("LD_PRELOAD", library)
                 .env("FERRUX_ANNOUNCE", "y"),
         };
-        let on_host = row.memory.iter().all(|memory| memory.0 == MemoryType::Host);
+
         let transports = match row.transport.as_str() {
             // Left to themselves, both libraries use shared memory within a host.
             "shm" => "all",
-            "tcp" if !on_host => "tcp,cuda_copy",
+            "tcp" if !row.is_on_host() => "tcp,cuda_copy",
             other => other,
         };
         command
@@ -129,6 +128,16 @@ impl Contender {
             .env("UCX_NET_DEVICES", "lo");
         Ok(command)
     }
+}
+
+/// The protocol that Ferrux picks for a row.
+pub fn protocol(row: &Row, setting: &Setting<'_>) -> Result<String> {
+    let ([send, recv], test) = (row.memory.map(|memory| memory.0), row.test.name());
+    let flags = format!("-t {test} -s {} -m {send},{recv} -n 1 -w 0", row.size);
+    let mut command = Contender::Ferrux.command(row)?;
+    command.args(setting.flags).args(flags.split(' '));
+    let results = crate::peer::run_locally(command)?;
+    Ok(results[0]["protocol"].as_str().unwrap_or_default().into())
 }
 
 struct Process {

@@ -1,6 +1,7 @@
 //! Ferrux beside UCX: the same command lines, on the same CPUs, by turns.
 
 mod contender;
+mod plot;
 mod rows;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser};
 use ferrux_tools::{print_json, say};
+use serde::Serialize;
 use serde_json::{Value, json};
 use ucs::config::Size;
 use uct::MemoryType;
@@ -16,6 +18,7 @@ use uct::MemoryType;
 use self::contender::{Contender, Setting};
 use self::rows::{Preset, Row};
 use crate::args::TestArgs;
+use crate::bare::Work;
 use crate::case::{Memory, Test};
 use crate::meter::Summary;
 use crate::values::{self, List};
@@ -67,9 +70,29 @@ pub struct Options {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
+    /// Also time bare loops, and write an SVG plot of each test by size into this folder
+    #[arg(long, value_name = "FOLDER")]
+    plot: Option<PathBuf>,
     /// More flags for both sides, such as `-- -U -O 64`
     #[arg(last = true)]
     flags: Vec<String>,
+}
+
+/// A row's times, in microseconds a message.
+#[derive(Serialize)]
+struct Measured {
+    #[serde(flatten)]
+    row: Row,
+    /// What each run had.
+    iterations: u64,
+    ucx_us: Summary,
+    ferrux_us: Summary,
+    ratio: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bare_us: Option<Summary>,
+    /// Ferrux's choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    protocol: Option<String>,
 }
 
 fn transports(text: &str) -> Result<List<&'static str>, &'static str> {
@@ -83,6 +106,10 @@ fn transports(text: &str) -> Result<List<&'static str>, &'static str> {
 
 pub fn run(options: &Options) -> Result<()> {
     let (rows, contenders) = (options.rows()?, options.contenders()?);
+    if let Some(folder) = &options.plot {
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot make {}; give --plot a folder", folder.display()))?;
+    }
     let allowed = peer::allowed_cpus()?;
     let last = &allowed[allowed
         .len()
@@ -112,34 +139,32 @@ pub fn run(options: &Options) -> Result<()> {
         )?;
     }
 
-    let (mut results, mut failures) = (Vec::new(), 0);
+    let (mut results, mut measured) = (Vec::new(), Vec::new());
     for row in &rows {
         let label = label(row);
-        let mut result = json!(row);
         match measure(row, &contenders, &setting, options) {
-            Ok((iterations, [ucx, ferrux])) => {
-                let ratio = ucx.median / ferrux.median;
-                result["iterations"] = iterations.into();
-                (result["ucx_us"], result["ferrux_us"]) = (json!(ucx), json!(ferrux));
-                result["ratio"] = ratio.into();
+            Ok(it) => {
                 if !options.json {
-                    let verdict = |goal| {
-                        format!(
-                            "  {goal:.2} {}",
-                            if ratio >= goal { "met" } else { "MISSED" }
-                        )
-                    };
-                    let goal = row.goal.map(verdict).unwrap_or_default();
-                    say!("{label} {} {} {ratio:>7.2}{goal}", cell(ucx), cell(ferrux))?;
+                    let (ucx, ferrux, ratio) = (cell(it.ucx_us), cell(it.ferrux_us), it.ratio);
+                    let verdict = |goal| if ratio >= goal { "met" } else { "MISSED" };
+                    let goal = row
+                        .goal
+                        .map(|goal| format!("  {goal:.2} {}", verdict(goal)));
+                    say!(
+                        "{label} {ucx} {ferrux} {ratio:>7.2}{}",
+                        goal.unwrap_or_default()
+                    )?;
                 }
+                results.push(json!(it));
+                measured.push(it);
             }
             Err(error) => {
-                failures += 1;
+                let mut result = json!(row);
                 result["error"] = format!("{error:#}").into();
+                results.push(result);
                 eprintln!("{label} {error:#}");
             }
         }
-        results.push(result);
     }
     if options.json {
         print_json(json!({
@@ -151,17 +176,20 @@ pub fn run(options: &Options) -> Result<()> {
             "preloaded": options.preload.is_some(),
         }))?;
     }
+    if let Some(folder) = &options.plot {
+        plot::write_all(folder, &measured)?;
+    }
+    let failures = rows.len() - measured.len();
     ensure!(failures == 0, "{failures} of {} rows failed", rows.len());
     Ok(())
 }
 
-/// Returns the iterations that both sides ran, and their times.
 fn measure(
     row: &Row,
     contenders: &[Contender; 2],
     setting: &Setting<'_>,
     options: &Options,
-) -> Result<(u64, [Summary; 2])> {
+) -> Result<Measured> {
     let bar = report::progress_bar()?.with_message(label(row));
     bar.set_length((options.rounds as u64).saturating_mul(2));
     let time = |side: usize, iterations| {
@@ -177,15 +205,42 @@ fn measure(
             ((options.time.as_secs_f64() * 1e6 / slower) as u64).max(4)
         }
     };
-    let mut samples = [Vec::new(), Vec::new()];
+    let plotted = options.plot.is_some();
+    let work = Work {
+        size: row.size,
+        ping_pong: row.test.is_ping_pong(),
+        iterations,
+        cpus: setting.cpus,
+    };
+    // A bare loop is one pair of threads that pass messages in host memory.
+    let has_bare =
+        plotted && row.is_on_host() && row.test.operation().is_message() && setting.threads == 1;
+    let (mut samples, mut bare) = ([Vec::new(), Vec::new()], Vec::new());
     for round in 0..options.rounds {
         // Taking turns to go first evens out what one run leaves behind for the next.
         for side in [round % 2, 1 - round % 2] {
             samples[side].push(time(side, iterations)?);
             bar.inc(1);
         }
+        if has_bare {
+            bare.push(match row.transport.as_str() {
+                "tcp" => work.over_tcp()?,
+                _ => work.over_memory()?,
+            });
+        }
     }
-    Ok((iterations, samples.map(Summary::of)))
+    let [ucx_us, ferrux_us] = samples.map(Summary::of);
+    Ok(Measured {
+        row: row.clone(),
+        iterations,
+        ucx_us,
+        ferrux_us,
+        ratio: ucx_us.median / ferrux_us.median,
+        bare_us: has_bare.then(|| Summary::of(bare)),
+        protocol: plotted
+            .then(|| contender::protocol(row, setting))
+            .transpose()?,
+    })
 }
 
 fn label(row: &Row) -> String {

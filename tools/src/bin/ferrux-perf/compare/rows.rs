@@ -19,6 +19,14 @@ pub struct Row {
     pub goal: Option<f64>,
 }
 
+impl Row {
+    pub fn is_on_host(&self) -> bool {
+        self.memory
+            .iter()
+            .all(|memory| memory.0 == MemoryType::Host)
+    }
+}
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Preset {
     /// Tagged messages in host memory
