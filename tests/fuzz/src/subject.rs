@@ -36,7 +36,7 @@ pub fn context(text: &str) -> Context {
 
 /// Makes progress, and looks at the descriptors whatever the clock says.
 pub fn poll(worker: &Worker) -> usize {
-    worker.arm();
+    let _ = worker.arm();
     worker.progress()
 }
 

@@ -191,6 +191,7 @@ impl Core {
             id::ACTIVE_OFFER => self.active_offered(from, word, bytes)?,
             id::STREAM_WANT => self.stream_wanted(from, word),
             id::ACK => self.acknowledged(from, word, wire::split(bytes)?.0),
+            id::MATCHED => self.matched(from, word, bytes),
             id::PULL => self.pulled(from, word, wire::split(bytes)?.0),
             id::HELP => self.help_wanted(from, word, bytes)?,
             id::HELPED => self.helped(from, word, wire::split(bytes)?.0),
@@ -229,6 +230,17 @@ impl Core {
                     send.sync = false;
                 }
             }
+        }
+    }
+
+    fn matched(&mut self, from: Key, first: u64, others: &[u8]) {
+        let others = others
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&it| u64::from_le_bytes(it));
+        for request in [first].into_iter().chain(others) {
+            self.acknowledged(from, request, wire::Ack::default());
         }
     }
 
@@ -356,6 +368,12 @@ impl Sink for Core {
             (Some((path, Some(from))), Some(Message { id: id::ACTIVE, .. })) => {
                 self.actives_arrived(path, from, burst)
             }
+            (
+                Some((_, Some(from))),
+                Some(Message {
+                    id: id::TAG_LONG, ..
+                }),
+            ) => self.syncs_arrived(from, burst),
             _ => (0, Flow::Continue),
         }
     }

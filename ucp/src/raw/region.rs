@@ -4,8 +4,8 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use ucs::rcache::Promise;
@@ -254,8 +254,11 @@ impl Context {
         }
         table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
         table.publish(&fields, secret);
-        let has_cards = (self.transports().iter())
-            .any(|it| it.domain.as_ref().is_ok_and(|domain| domain.card().is_some()));
+        let has_cards = (self.transports().iter()).any(|it| {
+            it.domain
+                .as_ref()
+                .is_ok_and(|domain| domain.card().is_some())
+        });
         let is_cached = has_cards && memory == MemoryType::Host && range.len > 0;
         Ok(Region {
             exposed: OnceLock::new(),

@@ -77,7 +77,13 @@ impl Engine {
             .iter()
             .map(|route| route.iface)
             .chain(endpoint.lanes.iter().map(|lane| lane.iface))
-            .chain(endpoint.rails.iter().filter(|it| it.lost.is_none()).map(|it| it.iface));
+            .chain(
+                endpoint
+                    .rails
+                    .iter()
+                    .filter(|it| it.lost.is_none())
+                    .map(|it| it.iface),
+            );
         let lane = |id: IfaceId| {
             (
                 self.name(id),
@@ -98,7 +104,10 @@ impl Engine {
             .lane()
             .and_then(|lane| endpoint.lanes.get(lane))
             .map(|lane| lane.iface);
-        let rail = endpoint.rails.first().filter(|_| line.protocol.uses_rails());
+        let rail = endpoint
+            .rails
+            .first()
+            .filter(|_| line.protocol.uses_rails());
         let transport = lane
             .or(rail.map(|rail| rail.iface))
             .or(endpoint.route.map(|route| route.iface))
@@ -175,7 +184,8 @@ impl Engine {
                 iface.domain.devices().join(","),
                 rail.attr.cost.bandwidth / 1e9,
                 rail.carried,
-                rail.lost.map_or(String::new(), |why| format!(", lost: {why}")),
+                rail.lost
+                    .map_or(String::new(), |why| format!(", lost: {why}")),
             );
         }
         let survey = endpoint

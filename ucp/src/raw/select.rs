@@ -462,6 +462,7 @@ mod tests {
                 lanes: Vec::new(),
                 rails: Some(Railway { attr, registration }),
                 staging: [None; TYPES],
+                shortcuts: [None; TYPES],
             };
             let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
             let mut rows = plan.messages(MemoryType::Host).0.iter();

@@ -18,6 +18,9 @@ use super::select::Protocol;
 use super::wire::{self, id};
 use super::{ActiveFlags, EndpointId, Event, Held, Outcome, Posted, Probed, RequestId};
 
+/// The requests in one `MATCHED`, which then fills one cache line.
+const MATCHED_AT_ONCE: usize = 7;
+
 impl Outbound {
     pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
         let forced_eager = active.is_some_and(|flags| flags.contains(ActiveFlags::EAGER));
@@ -123,11 +126,22 @@ impl Engine {
         if let Some(bytes) = cursor.whole()
             && let Some(sent) = self.send_short(to, id::TAG_LONG, tag, [lead.as_bytes(), bytes])
         {
-            let key = self.core.enlist_with(to, Duty::MESSAGE, || {
-                Request::new(Some(cookie), Op::Send(send()), Step::Sending, Cursor::EMPTY)
+            // A flush waits only for the message to leave.
+            let duties = match sent {
+                Sent::Done => Duty::MESSAGE - Duty::FLUSH,
+                _ => Duty::MESSAGE,
+            };
+            let key = self.core.enlist_with(to, duties, || {
+                let send = Outbound {
+                    announced: true,
+                    ..send()
+                };
+                Request::new(Some(cookie), Op::Send(send), Step::Awaiting, Cursor::EMPTY)
             });
-            self.core.message_sent(to, key, id::TAG_LONG, sent);
-            self.settle();
+            if sent == Sent::Queued {
+                self.core.endpoints[to].draining.push(key);
+            }
+            self.rouse();
             return Posted::Pending(RequestId(key));
         }
         self.post_send(to, send(), &[], cursor.moved(), cookie)
@@ -336,6 +350,32 @@ impl Core {
             0 => (0, Flow::Continue),
             count => (count, self.after_match()),
         }
+    }
+
+    /// The same for synchronous messages, which get one answer between them.
+    #[inline(never)]
+    pub fn syncs_arrived(&mut self, from: Key, burst: Burst<'_>) -> (usize, Flow) {
+        if !self.receives.is_empty() || self.endpoints[from].inbound.left > 0 {
+            return (0, Flow::Continue);
+        }
+        let (mut senders, mut count) = ([0; MATCHED_AT_ONCE], 0);
+        for (sender, message) in senders.iter_mut().zip(burst) {
+            match wire::split(message.bytes) {
+                Ok((wire::Long { len, ack }, bytes))
+                    if message.id == id::TAG_LONG
+                        && len == bytes.len() as u64
+                        && self.deliver_past_matcher(message.word, bytes) =>
+                {
+                    (*sender, count) = (ack, count + 1);
+                }
+                _ => break,
+            }
+        }
+        let Some((&first, others)) = senders[..count].split_first() else {
+            return (0, Flow::Continue);
+        };
+        self.tell(from, id::MATCHED, first, &[others.as_bytes()]);
+        (count, self.after_match())
     }
 
     /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.

@@ -72,6 +72,8 @@ pub(super) mod id {
     pub const WELCOME: u8 = 30;
     /// Nothing: the receiver may go on sending on the link that this came on.
     pub const INVITE: u8 = 31;
+    /// A synchronous send that has been received; more of them.
+    pub const MATCHED: u8 = 32;
     /// The receiving request; [`Stripe`](super::Stripe), payload. It comes only on a rail.
     pub const STRIPE: u8 = 36;
     /// Nothing; a nonce. Starts the proof of a listener's key, and answers that start.

@@ -75,7 +75,10 @@ fn a_buffer_that_was_mapped_again_sends_its_new_bytes(route: Route) {
         unsafe { slice::from_raw_parts_mut(pages as *mut u8, LEN) }
     };
     for watched in ["y", "n"] {
-        let pair = Pair::multi(route, &[ZERO_COPY, &[("RCACHE_USERFAULTFD", watched)]].concat());
+        let pair = Pair::multi(
+            route,
+            &[ZERO_COPY, &[("RCACHE_USERFAULTFD", watched)]].concat(),
+        );
         let (mut source, mut target) = (map(ptr::null_mut(), 0), map(ptr::null_mut(), 0));
         for round in 0..4 {
             source.copy_from_slice(&pattern(round, LEN));
@@ -112,7 +115,10 @@ fn a_stale_key_harms_no_other_access(route: Route) {
     let (region, good) = pair.region(LEN, Access::ReadWrite);
     for round in 0..3 {
         let (gone, stale) = pair.target(true, 4096, Access::ReadWrite);
-        let Target { region: old, backing } = gone;
+        let Target {
+            region: old,
+            backing,
+        } = gone;
         drop(old);
         let refused = pair.ab.put(vec![1; 4096], &stale, 0).start();
         let behind = pair.ab.put(pattern(round, LEN), &good, 0).start();
@@ -123,7 +129,11 @@ fn a_stale_key_harms_no_other_access(route: Route) {
         pair.finish(behind).unwrap();
         assert!(backing.iter().all(|&word| word == 0));
         // The card is back in use.
-        let got = pair.ab.get(vec![0; LEN], &good, 0).timeout(PATIENCE).start();
+        let got = pair
+            .ab
+            .get(vec![0; LEN], &good, 0)
+            .timeout(PATIENCE)
+            .start();
         assert_same(&got.wait().unwrap().buffer, &pattern(round, LEN));
     }
 }
@@ -134,23 +144,32 @@ fn a_card_does_every_atomic(route: Route) {
 
 fn one_card_serves_local_and_remote_atomics(route: Route) {
     const EACH: u32 = 100;
-    let worker = |transports| {
-        Worker::multi(&route.context(&[ON_CARD, ("TLS", transports)])).unwrap()
-    };
+    let worker =
+        |transports| Worker::multi(&route.context(&[ON_CARD, ("TLS", transports)])).unwrap();
     let owner = worker("posix,rc_verbs");
     let target = Target::new(owner.context(), false, 8, Access::ReadWrite);
     let (address, packed) = (owner.address(), target.region.key());
     let add = |worker: &Worker<ucp::Multi>, count| {
         let endpoint = worker.connect(&address).unwrap();
         let key = endpoint.unpack_key(&packed).unwrap();
-        let add = |_| endpoint.atomic_fetch(Atomic::Add(1_u32), &key, 4).start().wait();
+        let add = |_| {
+            endpoint
+                .atomic_fetch(Atomic::Add(1_u32), &key, 4)
+                .start()
+                .wait()
+        };
         let values = (0..count).map(add).map(|it| it.map(|done| done.value));
-        values.collect::<Result<Vec<_>, _>>().map_err(|failed| failed.status)
+        values
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|failed| failed.status)
     };
     let workers = ["posix,rc_verbs", "rc_verbs", "rc_verbs"].map(worker);
     let mut values: Vec<_> = thread::scope(|scope| {
         let adders = workers.each_ref().map(|it| scope.spawn(|| add(it, EACH)));
-        adders.into_iter().flat_map(|it| it.join().unwrap().unwrap()).collect()
+        adders
+            .into_iter()
+            .flat_map(|it| it.join().unwrap().unwrap())
+            .collect()
     });
     values.sort_unstable();
     assert!(values.into_iter().eq(0..3 * u64::from(EACH)));
@@ -158,7 +177,11 @@ fn one_card_serves_local_and_remote_atomics(route: Route) {
 }
 
 fn datagrams_carry_the_messages_of_many_peers(route: Route) {
-    for (peers, lane) in [("auto", "rc_verbs"), ("256", "rc_verbs"), ("257", "ud_verbs")] {
+    for (peers, lane) in [
+        ("auto", "rc_verbs"),
+        ("256", "rc_verbs"),
+        ("257", "ud_verbs"),
+    ] {
         let pair = Pair::with(route, &[("TLS", "rc_verbs,ud_verbs"), ("NUM_EPS", peers)]);
         assert_eq!(pair.ab.transports(), [lane, "rc_verbs"]);
         pair.exchange(LEN);
@@ -174,7 +197,8 @@ fn a_repeated_send_registers_nothing(route: Route) {
             .map(|it| Target::new(it.context(), false, LEN, Access::ReadWrite).region);
         let exchange = || {
             let send = pair.ab.send(1, regions[0].slice(..).unwrap()).start();
-            pair.finish(pair.b.recv(1, regions[1].slice(..).unwrap()).start()).unwrap();
+            pair.finish(pair.b.recv(1, regions[1].slice(..).unwrap()).start())
+                .unwrap();
             pair.finish(send).unwrap();
         };
         until(|| (exchange(), !carried(&pair.ba).contains(&0)).1);
@@ -193,12 +217,15 @@ fn what_cannot_be_locked_is_copied(route: Route) {
         let strict = Pair::with(route, &[&one_rail[..], &[("FALLBACK", "error")]].concat());
         // Messages get their buffers while there is room.
         pair.ab.stream_send(vec![0; 4 * LEN]).start().detach();
-        pair.finish(pair.ba.stream_recv_exact(vec![0; 4 * LEN]).start()).unwrap();
+        pair.finish(pair.ba.stream_recv_exact(vec![0; 4 * LEN]).start())
+            .unwrap();
         mlx5_tests::limit_locking(3 * LEN);
         let zero_copy = || carried(&pair.ba).iter().sum::<usize>();
 
         // Idle registrations give way to new buffers.
-        let buffers: Vec<_> = (0..6).map(|seed| (pattern(seed, LEN), vec![0; LEN])).collect();
+        let buffers: Vec<_> = (0..6)
+            .map(|seed| (pattern(seed, LEN), vec![0; LEN]))
+            .collect();
         let mut kept = Vec::new();
         for (source, target) in buffers {
             let send = pair.ab.send(1, source).start();
@@ -213,13 +240,17 @@ fn what_cannot_be_locked_is_copied(route: Route) {
         pair.exchange(4 * LEN);
         assert_eq!(zero_copy(), 6 * LEN);
         let (region, key) = pair.region(4 * LEN, Access::ReadWrite);
-        pair.finish(pair.ab.put(pattern(1, LEN), &key, 0).start()).unwrap();
+        pair.finish(pair.ab.put(pattern(1, LEN), &key, 0).start())
+            .unwrap();
         assert_same(&contents(&region)[..LEN], &pattern(1, LEN));
 
         let refused = strict.ab.send(1, vec![0; 4 * LEN]).start();
         assert_eq!(status(strict.finish(refused)), Err(Status::Unreachable));
         let text = strict.ab.explain();
-        assert!(text.contains("4096 KiB") && text.contains("ulimit -l"), "{text}");
+        assert!(
+            text.contains("4096 KiB") && text.contains("ulimit -l"),
+            "{text}"
+        );
     });
 }
 

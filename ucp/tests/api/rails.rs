@@ -25,7 +25,14 @@ const OFFERED: (&str, &str) = ("RNDV_THRESH", "64k");
 
 /// The bytes that this end has moved on each of its rails.
 pub fn carried(endpoint: &Endpoint) -> Vec<usize> {
-    let bytes = |line: &str| line.split_once("carried ")?.1.split(' ').next()?.parse().ok();
+    let bytes = |line: &str| {
+        line.split_once("carried ")?
+            .1
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
     endpoint.explain().lines().filter_map(bytes).collect()
 }
 
@@ -43,12 +50,19 @@ fn assert_halved(mover: &Endpoint, transfer: impl Fn()) {
 
 fn both_rails_carry_a_large_message(route: Route) {
     let pair = Pair::with(route, &[OFFERED]);
-    let mover = if route.has_cards() { &pair.ba } else { &pair.ab };
+    let mover = if route.has_cards() {
+        &pair.ba
+    } else {
+        &pair.ab
+    };
     assert_halved(mover, || pair.exchange(LEN));
 }
 
 fn both_rails_carry_datagrams_or_sockets(route: Route) {
-    let pair = Pair::with(route, &[OFFERED, ("TLS", "ud_verbs")][..1 + usize::from(route.has_cards())]);
+    let pair = Pair::with(
+        route,
+        &[OFFERED, ("TLS", "ud_verbs")][..1 + usize::from(route.has_cards())],
+    );
     assert_halved(&pair.ab, || pair.exchange(LEN));
     assert!(pair.ab.explain().contains("rendezvous striped"));
 }

@@ -73,7 +73,9 @@ impl Arena {
                 Change::MoveAway => {
                     // One call moves no more than one mapping.
                     let flags = moving | libc::MREMAP_DONTUNMAP;
-                    let shift = |from: usize| libc::syscall(libc::SYS_mremap, from, page(), page(), flags, other);
+                    let shift = |from: usize| {
+                        libc::syscall(libc::SYS_mremap, from, page(), page(), flags, other)
+                    };
                     (at..at + len).step_by(page()).map(shift).min().unwrap()
                 }
                 Change::MoveOnto => {
@@ -81,7 +83,11 @@ impl Arena {
                     libc::syscall(libc::SYS_mremap, other, len, len, flags, at)
                 }
             };
-            assert!(result >= 0, "{change:?}: {}", std::io::Error::last_os_error());
+            assert!(
+                result >= 0,
+                "{change:?}: {}",
+                std::io::Error::last_os_error()
+            );
             libc::munmap(ptr::without_provenance_mut(other), len);
         }
         self.versions[pages].iter_mut().for_each(|it| *it += 1);
@@ -97,7 +103,9 @@ impl Arena {
     #[track_caller]
     fn get(&self, cache: &Cache<Pinned>, pages: Range<usize>) -> Arc<Entry<Pinned>> {
         let range = self.bytes(pages.clone());
-        let entry = cache.get(range.start + 1..range.end - 1, Memory::Host, |it| self.pin(it));
+        let entry = cache.get(range.start + 1..range.end - 1, Memory::Host, |it| {
+            self.pin(it)
+        });
         let entry = entry.unwrap();
         let skip = pages.start - (entry.range().start - self.base) / page();
         assert_eq!(entry[skip..][..pages.len()], self.versions[pages]);
@@ -126,7 +134,9 @@ impl Drop for Arena {
 
 fn config(changes: &[(&str, &str)]) -> Config {
     let mut settings = Settings::defaults();
-    changes.iter().for_each(|(key, value)| settings.set(key, value));
+    changes
+        .iter()
+        .for_each(|(key, value)| settings.set(key, value));
     settings.read().unwrap()
 }
 
@@ -174,7 +184,9 @@ fn follows_the_model(open: fn(&[(&str, &str)]) -> Cache<Pinned>) {
         }
         Ok(())
     };
-    TestRunner::new(crate::seeded(64)).run(&case, check).unwrap();
+    TestRunner::new(crate::seeded(64))
+        .run(&case, check)
+        .unwrap();
 }
 
 /// One test, since a cache stands aside while any thread of the process changes watched memory.
@@ -183,7 +195,12 @@ fn follows_the_model(open: fn(&[(&str, &str)]) -> Cache<Pinned>) {
 fn with_userfaultfd_buffers_stay_registered_until_their_pages_change() {
     let (cache, mut arena) = (watched(&[]), Arena::new());
     assert_eq!(cache.cost().growth, 0.0);
-    for change in [Change::MapOver, Change::Discard, Change::MoveAway, Change::MoveOnto] {
+    for change in [
+        Change::MapOver,
+        Change::Discard,
+        Change::MoveAway,
+        Change::MoveOnto,
+    ] {
         arena.get(&cache, 0..8);
         arena.get(&cache, 20..28);
         assert!(arena.hits(&cache, 0..8) && arena.hits(&cache, 2..3));

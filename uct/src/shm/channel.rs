@@ -24,7 +24,15 @@ const BATCH: usize = 64;
 const BURST: usize = 16;
 /// The pauses between a send by the shuttle and the first look for its answer. On every processor
 /// they last less than a round trip.
-const HOLD_OFF: u32 = 2;
+const ANSWER_PAUSES: u8 = 2;
+/// The pauses after catching up with a stream. A reader on the writer's heels takes every line away
+/// while it is being written; this lets the writer get a few lines ahead.
+const STREAM_PAUSES: u8 = 8;
+/// This many records with none sent back make a stream.
+const STREAK: usize = 12;
+fn knob(name: &str, default: u8) -> u8 {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
 /// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
 /// store needs to leave its core, which is some thousand times less.
 const GRACE: Duration = Duration::from_millis(1);
@@ -78,8 +86,11 @@ pub(super) struct Channel {
     last_poll: u64,
     /// Whether this end has sent by the ring since then.
     answered: bool,
-    /// Whether this end has sent by the shuttle, and not looked at it since.
-    pub awaits_answer: bool,
+    /// The records that have arrived since this end last sent.
+    streak: usize,
+    k: (u8, u8),
+    /// How long the next poll leaves the peer's lines alone.
+    pub pauses: u8,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
     pub settled_at: Instant,
 }
@@ -105,7 +116,9 @@ impl Channel {
             quiet: 0,
             last_poll: 0,
             answered: false,
-            awaits_answer: false,
+            streak: 0,
+            k: (knob("KA", ANSWER_PAUSES), knob("KS", STREAM_PAUSES)),
+            pauses: 0,
             settled_at: Instant::now(),
         }
     }
@@ -134,10 +147,10 @@ impl Channel {
             && let Some(place) = self.producer.place()
         {
             self.shuttle.send(place, id, word, first, second);
-            self.awaits_answer = true;
+            (self.pauses, self.streak) = (self.k.0, 0);
             return true;
         }
-        self.answered = true;
+        (self.answered, self.streak) = (true, 0);
         (self.producer).push_quickly(Label::Message { id, word }, first, second)
     }
 
@@ -150,7 +163,7 @@ impl Channel {
         second: &[u8],
         budget: &mut Budget,
     ) -> Result<bool, Status> {
-        self.answered = true;
+        (self.answered, self.streak) = (true, 0);
         if self.producer.push_quickly(label, first, second) {
             return Ok(true);
         }
@@ -243,13 +256,18 @@ impl Channel {
         self.consumer.is_empty() && !self.shuttle.is_due(self.consumer.place())
     }
 
-    /// Gives the peer time to answer, as a look at the shuttle before then would take its line
-    /// away. With other links to poll, that takes long enough.
+    /// Gives the peer time to write, as a look before then would take its line away. With other
+    /// links to poll, that takes long enough.
     #[inline(never)]
-    pub fn await_answer(&mut self, alone: bool) {
-        self.awaits_answer = false;
-        for _ in 0..if alone { HOLD_OFF } else { 0 } {
-            if !self.consumer.is_empty() {
+    pub fn hold_off(&mut self, alone: bool) {
+        let pauses = mem::take(&mut self.pauses);
+        let streaming = self.streak >= STREAK;
+        // A stream that this end has answered is over.
+        if !alone || (!streaming && pauses > self.k.0) {
+            return;
+        }
+        for _ in 0..pauses {
+            if !streaming && !self.consumer.is_empty() {
                 break;
             }
             spin_loop();
@@ -260,7 +278,7 @@ impl Channel {
     #[inline(always)]
     pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink, lending: &mut bool) -> usize {
         self.quiet = 0;
-        if mem::replace(&mut self.last_poll, poll) + 1 == poll {
+        if mem::replace(&mut self.last_poll, poll) + 1 == poll || self.streak >= STREAK {
             return self.receive_many(sink, lending);
         }
         // An answer by the ring would wait for its line, so that travels meanwhile.
@@ -270,6 +288,7 @@ impl Channel {
         // After a quiet spell a second record is unlikely, and looking for one can cost a cache
         // miss while the first waits for its answer.
         *lending |= self.deliver(sink) == Flow::Borrow;
+        self.streak += 1;
         1
     }
 
@@ -291,9 +310,13 @@ impl Channel {
                 self.return_credit();
             }
             if self.is_quiet() {
+                if self.streak + records >= STREAK {
+                    self.pauses = self.k.1;
+                }
                 break;
             }
         }
+        self.streak += records;
         *lending |= lent;
         records
     }

@@ -168,8 +168,8 @@ impl Links {
         self.polls += 1;
         for &link in &self.polled {
             let channel = &mut self.channels[link];
-            if channel.awaits_answer {
-                channel.await_answer(self.polled.len() == 1);
+            if channel.pauses > 0 {
+                channel.hold_off(self.polled.len() == 1);
             }
             if channel.is_quiet() {
                 if channel.producer.is_unprepared() {

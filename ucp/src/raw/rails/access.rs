@@ -77,7 +77,8 @@ impl Core {
         let Some(request) = self.requests.get_mut(key) else {
             return;
         };
-        if let (Op::Access(access), Ok(found), Ok(())) = (&request.op, found, request.outcome.result)
+        if let (Op::Access(access), Ok(found), Ok(())) =
+            (&request.op, found, request.outcome.result)
             && let (Verb::Atomic(wanted), Some(to)) = (access.verb, request.endpoint)
         {
             let old = atomic::verdict(wanted, access.remote, request.outcome.word, found);

@@ -90,7 +90,10 @@ pub(super) fn shortage(len: usize) -> String {
         "a buffer of {} KiB cannot be registered with a network card (locked memory is {}; raise \
          that with `ulimit -l unlimited`, or Docker's --ulimit memlock=-1)",
         len.div_ceil(1024),
-        limit.map_or("unlimited".into(), |it| format!("limited to {} KiB", it >> 10)),
+        limit.map_or("unlimited".into(), |it| format!(
+            "limited to {} KiB",
+            it >> 10
+        )),
     )
 }
 
@@ -114,7 +117,14 @@ impl Engine {
     /// Asks with a transfer of nothing.
     fn card_is_up(&mut self, to: Key, index: usize, request: Key) -> bool {
         if !self.core.endpoints[to].rails[index].proven {
-            let sent = self.post(to, index, &Stripe { request, part: 0..0 });
+            let sent = self.post(
+                to,
+                index,
+                &Stripe {
+                    request,
+                    part: 0..0,
+                },
+            );
             self.core.endpoints[to].rails[index].proven = matches!(sent, Ok((Sent::Done, _)));
         }
         self.core.endpoints[to].rails[index].proven
@@ -181,7 +191,8 @@ impl Engine {
             Op::Access(access) => {
                 let key = access.key.cards().key(code).ok_or(Status::InvalidKey)?;
                 if let Verb::Atomic(wanted) = access.verb {
-                    let (remote, value, compare) = atomic::attempt(wanted, access.remote, outcome.word);
+                    let (remote, value, compare) =
+                        atomic::attempt(wanted, access.remote, outcome.word);
                     let atomic = RemoteAtomic {
                         remote,
                         key,

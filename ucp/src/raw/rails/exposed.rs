@@ -35,7 +35,10 @@ impl Exposed {
     /// # Safety
     /// The range must allow `access` until the result is dropped.
     pub unsafe fn new(context: &Context, range: Iov, memory: MemoryType, access: Access) -> Self {
-        let (read, write) = (access.contains(Access::READ), access.contains(Access::WRITE));
+        let (read, write) = (
+            access.contains(Access::READ),
+            access.contains(Access::WRITE),
+        );
         let exposure = Exposure {
             range: range.address..range.address + range.len,
             memory,

@@ -97,14 +97,19 @@ impl Page {
         Ok(match &mut self.keys[index] {
             Some(known) => known.key(),
             // SAFETY: the words outlive the registration.
-            absent => absent.insert(unsafe { iface.domain.expose(exposure) }?).key(),
+            absent => absent
+                .insert(unsafe { iface.domain.expose(exposure) }?)
+                .key(),
         })
     }
 }
 
 impl Loans {
     fn place(&mut self, request: Key) -> (&mut Page, usize) {
-        let (page, slot) = (request.index() as usize / WORDS, request.index() as usize % WORDS);
+        let (page, slot) = (
+            request.index() as usize / WORDS,
+            request.index() as usize % WORDS,
+        );
         (self.pages).resize_with(self.pages.len().max(page + 1), || None);
         (self.pages[page].get_or_insert_with(Page::new), slot)
     }

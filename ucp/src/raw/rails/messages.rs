@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use ucs::{Status, slab::Key};
-use uct::{Message, MemoryType, Scope, Sent};
+use uct::{MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::card::PAGE;
@@ -105,7 +105,13 @@ impl Engine {
         let (iface, bytes) = (&mut self.net[route.iface], &bytes[..bytes.len().min(TURN)]);
         let sent = match rail.begun {
             true => iface.send_body(route.link, bytes),
-            false => iface.send(route.link, id::STRIPE, send.pulled_by, header.as_bytes(), bytes),
+            false => iface.send(
+                route.link,
+                id::STRIPE,
+                send.pulled_by,
+                header.as_bytes(),
+                bytes,
+            ),
         };
         // A link that has failed is about to be reported.
         let Ok((sent @ (Sent::Done | Sent::Queued), taken)) = sent else {
@@ -154,7 +160,11 @@ impl Core {
     #[cold]
     pub(super) fn resend_stripes(&mut self, to: Key) {
         let mut broken = Vec::new();
-        for rail in self.endpoints[to].rails.iter_mut().filter(|it| !it.is_card()) {
+        for rail in self.endpoints[to]
+            .rails
+            .iter_mut()
+            .filter(|it| !it.is_card())
+        {
             rail.backlog.clear();
             if std::mem::take(&mut rail.begun) {
                 rail.proven = false;

@@ -136,7 +136,12 @@ impl Engine {
             if is_remote && config.rails() > 1 && name(reach.iface) == lane.name {
                 let ways = self.net[reach.iface].ways(&reach.address).into_iter();
                 rails.extend(ways.map(|(address, cost)| {
-                    Rail::new(reach.iface, Attr { cost, ..reach.attr }, reach.code, address)
+                    Rail::new(
+                        reach.iface,
+                        Attr { cost, ..reach.attr },
+                        reach.code,
+                        address,
+                    )
                 }));
             }
         }
@@ -267,7 +272,9 @@ impl Core {
     /// Closes the rails of an endpoint that has ended.
     pub fn close_rails(&mut self, key: Key, cause: Status) {
         for rail in std::mem::take(&mut self.endpoints[key].rails) {
-            rail.route.into_iter().for_each(|it| self.drop_path(it.path));
+            rail.route
+                .into_iter()
+                .for_each(|it| self.drop_path(it.path));
             for stripe in rail.backlog.iter().filter(|_| rail.is_card()) {
                 self.stripe_ended(stripe.request, Err(cause));
             }

@@ -61,10 +61,6 @@ fn decode(text: &str) -> Address {
     Address::from_bytes(&(0..text.len()).step_by(2).map(byte).collect::<Vec<_>>()).unwrap()
 }
 
-pub(super) fn is_child() -> bool {
-    env::var_os(PARENT).is_some()
-}
-
 /// In a [`Child`], tells the parent `own` and returns the parent's address. Otherwise `None`.
 pub fn parent(own: &Address) -> Option<Address> {
     let address = decode(&env::var(PARENT).ok()?);

@@ -63,7 +63,7 @@ fn of_our_user(stream: UnixStream) -> io::Result<UnixStream> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     let socket = OwnedFd::from(stream);
-    match host::peer_user(&socket) == Some(rustix::process::geteuid().as_raw()) {
+    match host::peer(&socket).map(|peer| peer.uid) == Some(rustix::process::geteuid().as_raw()) {
         true => Ok(socket.into()),
         false => Err(io::Error::other("it belongs to another user")),
     }

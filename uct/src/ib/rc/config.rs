@@ -68,7 +68,11 @@ impl RcConfig {
     /// The seconds that a job of the expected size adds to a request on a pair of its own.
     pub fn crowding(&self, settings: &Settings) -> ucs::Result<f64> {
         let peers = settings.read::<ChoiceConfig>()?.peers.value();
-        Ok(if peers > Some(self.max_peers) { CONTEXT_MISS } else { 0.0 })
+        Ok(if peers > Some(self.max_peers) {
+            CONTEXT_MISS
+        } else {
+            0.0
+        })
     }
 
     pub fn window(&self) -> u16 {

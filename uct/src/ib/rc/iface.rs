@@ -114,9 +114,7 @@ impl<Q: Queues> RcIface<Q> {
     }
 
     fn cost(&self, path: Option<&Path>) -> Cost {
-        let mut cost = self.domain.port.cost(path, self.domain.overhead);
-        
-        cost
+        self.domain.port.cost(path, self.domain.overhead)
     }
 }
 

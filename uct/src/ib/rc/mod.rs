@@ -41,7 +41,6 @@ use crate::{
 /// Typical seconds for posting a request through libibverbs.
 const VERBS_OVERHEAD: f64 = 75e-9;
 
-
 /// The transport's line in the registry.
 pub static COMPONENT: Component = Component {
     name: "rc_verbs",
@@ -68,7 +67,7 @@ pub struct Domain<Q: Queues> {
     config: RcConfig,
     options: Q::Options,
     overhead: f64,
-    
+
     memory: Memory,
     /// Started with the first interface.
     switchboard: Mutex<Option<Arc<Switchboard<Q::Maker>>>>,
@@ -95,7 +94,7 @@ pub fn open<Q: Queues>(
     })?;
     let bytes = ports.len() * FIRST_BUFFERS * config.shape().message;
     Buffers::check_limit("reliable connections", bytes)?;
-    
+
     let domain = |port: &Arc<Port>, siblings| -> Result<Arc<dyn MemoryDomain>> {
         Ok(Arc::new(Domain::<Q> {
             memory: Memory::new(port, settings)?,
@@ -104,7 +103,7 @@ pub fn open<Q: Queues>(
             options: options.clone(),
             switchboard: Mutex::default(),
             overhead,
-            
+
             siblings,
         }))
     };

@@ -124,7 +124,10 @@ impl Iface for TcpIface {
         };
         // Each device gets its first socket before any gets a second.
         let routes = peer.separate_routes(*host, devices);
-        let rounds = 0..config.sockets_per_device.get().clamp(1, MAX_SOCKETS_PER_DEVICE);
+        let rounds = 0..config
+            .sockets_per_device
+            .get()
+            .clamp(1, MAX_SOCKETS_PER_DEVICE);
         rounds.flat_map(|_| routes.iter().map(way)).collect()
     }
 

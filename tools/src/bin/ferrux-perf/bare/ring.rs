@@ -20,7 +20,7 @@ pub const LINE_PAYLOAD: usize = LINE - NUMBER;
 const PIECE: usize = 8 << 10;
 const RING_BYTES: usize = 256 << 10;
 
-#[repr(align(64))]
+#[repr(C, align(64))]
 struct Line(UnsafeCell<[u8; LINE]>);
 
 #[repr(align(128))]
