@@ -1,5 +1,8 @@
 //! What an interface can do, and what that costs. This is all that `ucp` knows of a transport.
 
+use ucs::config::{Auto, Bandwidth, Time};
+use ucs::{Error, Result, Status};
+
 use crate::MemoryTypes;
 
 bitflags::bitflags! {
@@ -47,6 +50,30 @@ pub struct Cost {
     pub latency: f64,
     /// Bytes a second.
     pub bandwidth: f64,
+}
+
+impl Cost {
+    /// The seconds that the setting `key` gives.
+    pub(crate) fn time_setting(key: &str, value: Auto<Time>, usual: f64) -> Result<f64> {
+        let seconds = value.value().map_or(usual, Time::seconds);
+        sensible(key, seconds, seconds <= 1.0, "at most 1s")
+    }
+
+    /// The bytes a second that the setting `key` gives.
+    pub(crate) fn bandwidth_setting(key: &str, value: Auto<Bandwidth>, usual: f64) -> Result<f64> {
+        let rate = value.value().map_or(usual, Bandwidth::bytes_per_second);
+        sensible(key, rate, rate.is_normal(), "above 0 and finite")
+    }
+}
+
+fn sensible(key: &str, number: f64, is_sensible: bool, rule: &str) -> Result<f64> {
+    let refusal = || {
+        Error::new(
+            Status::InvalidParam,
+            format!("{key} must be {rule}, or auto"),
+        )
+    };
+    is_sensible.then_some(number).ok_or_else(refusal)
 }
 
 /// The fixed properties of an interface.

@@ -17,6 +17,7 @@ mod loopback;
 mod memory;
 mod net_devices;
 mod private;
+mod processor;
 mod reactor;
 mod registered;
 pub mod registry;

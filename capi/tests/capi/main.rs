@@ -11,7 +11,6 @@ macro_rules! with_ucx {
     )*};
 }
 
-#[allow(dead_code)]
 #[path = "../../src/abi/mod.rs"]
 mod abi;
 mod declarations;

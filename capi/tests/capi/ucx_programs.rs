@@ -63,11 +63,12 @@ fn perftest_batch() -> Vec<String> {
                 .chain(&others)
                 .map(|test| format!("-t {test} -s {size}")),
         );
-        tests.push(format!("-t tag_bw -s {size} -U -C"));
+        // A line that ends in a bare flag makes ucx_perftest misread the next one.
+        tests.push(format!("-t tag_bw -U -C -s {size}"));
         tests.push(format!("-t tag_bw -s {size},8,{size} -D iov"));
         tests.push(format!("-t stream_bw -s {size} -r recv_data"));
         tests.push(format!("-t ucp_am_bw -s {size} -H 100 -z -M multi"));
-        tests.push(format!("-t tag_lat -s {size} -I -E sleep -e"));
+        tests.push(format!("-t tag_lat -I -E sleep -e -s {size}"));
     }
     for test in ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"] {
         tests.extend([4, 8].map(|size| format!("-t {test} -s {size}")));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ucs::config::{Settings, Source};
 
-use crate::support::{column, info};
+use crate::support::{column, info, perf};
 
 fn file(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -60,4 +60,44 @@ fn the_tcp_profile_keeps_local_peers_on_tcp() {
         !transports.is_empty() && transports.iter().all(|name| name == "tcp"),
         "{transports:?}"
     );
+}
+
+#[test]
+fn a_calibrated_profile_gives_the_transports_its_costs() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("host.toml");
+    let calibrate = || perf("calibrate --rounds 1 -o").arg(&file);
+    calibrate().succeeds();
+    let text = std::fs::read_to_string(&file).unwrap();
+    let number = |value: &str| value.trim_end_matches(char::is_alphabetic).parse::<u64>();
+    let written = Vec::from_iter(text.split('"').skip(1).step_by(2).flat_map(number));
+    let costs = |transport, time: &str| {
+        let report = info(transport).env("UCX_CONFIG_FILE", &file).json();
+        [time, "mib_per_second"].map(|field| report["transports"][0][field].as_u64().unwrap())
+    };
+    let used = [
+        costs("-t posix", "latency_ns"),
+        costs("-t cma", "overhead_ns"),
+    ];
+    assert_eq!(written, used.concat());
+
+    calibrate().fails("a new file");
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
+}
+
+#[test]
+fn costs_move_the_thresholds_and_senseless_ones_are_refused() {
+    let protocols = |bandwidth| {
+        let report = info("-e -P intra").env("UCX_CMA_BW", bandwidth).json();
+        column(&report["endpoint"]["protocols"], "transport")
+    };
+    assert!(protocols("100GBps").contains(&"cma".into()));
+    assert!(!protocols("1MBps").contains(&"cma".into()));
+    for (key, value) in [
+        ("UCX_CMA_BW", "inf"),
+        ("UCX_SHM_BW", "0Bps"),
+        ("UCX_SHM_LATENCY", "inf"),
+    ] {
+        info("-w").env(key, value).fails(key);
+    }
 }

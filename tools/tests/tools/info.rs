@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{column, info};
+use crate::support::{Tool, column, info};
 
 fn transport(report: &Value, name: &str) -> Value {
     let mut transports = report["transports"].as_array().unwrap().iter();
@@ -52,7 +52,10 @@ fn one_transport_is_picked_by_name_or_alias() {
         ["shm"]
     );
     let cuda = info("-d -t cuda").with_gpu().json();
-    assert_eq!(column(&cuda["transports"], "available"), [true; 2]);
+    assert_eq!(
+        column(&cuda["transports"], "available"),
+        [true, true, false]
+    );
     info("-d -t cuda").fails("cuda_ipc is unavailable");
     info("-d -t pigeon").fails("there is no transport \"pigeon\"; there are self, shm");
 }
@@ -149,4 +152,49 @@ fn a_failure_has_a_reason_and_an_exit_status() {
             .env("UCX_CONFIG_FILE", "absent.toml")
             .fails("absent.toml");
     }
+}
+
+/// The number of checks with each result, for each device of a report.
+fn tally(report: &Value) -> Vec<(String, [usize; 3])> {
+    let tally = |device: &Value| {
+        let results = column(&device["checks"], "result");
+        let count = |result| results.iter().filter(|it| **it == result).count();
+        let name = [&device["transport"], &device["device"]].map(|it| it.as_str().unwrap());
+        (name.join(" "), ["passed", "failed", "skipped"].map(count))
+    };
+    let devices = report["self_test"].as_array().unwrap().iter();
+    devices
+        .filter(|it| it["reason"].is_null())
+        .map(tally)
+        .collect()
+}
+
+#[test]
+fn the_self_test_runs_each_devices_checks() {
+    assert_eq!(
+        tally(&info("--self-test -t cma").json()),
+        [("cma memory".into(), [8, 0, 0])]
+    );
+    let cuda = tally(&info("--self-test -t cuda").with_gpu().json());
+    let expected = [("cuda_copy cuda", 7), ("cuda_ipc cuda", 8)];
+    assert_eq!(
+        cuda,
+        expected.map(|(name, passed)| (name.into(), [passed, 0, 0]))
+    );
+    info("--self-test -t dc").fails("no device could be tested");
+}
+
+#[test]
+#[ignore = "needs the headers of libibverbs-dev"]
+fn stand_in_cards_pass_the_self_test_and_a_broken_one_does_not() {
+    let on_cards = |arguments| {
+        let tool = info(arguments).env("UCX_NET_DEVICES", "mlx5_0:1");
+        let library = |tool: Tool, key| tool.env(&format!("UCX_{key}"), mlx5_tests::library());
+        mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(tool, library)
+    };
+    let report = on_cards("--self-test -t dc_mlx5").json();
+    assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [44, 0, 0])]);
+    // No buffer fits, so that nothing that needs an interface can work.
+    let broken = on_cards("--self-test -t rc_mlx5").env("UCX_MPOOL_LIMIT", "1");
+    broken.fails("checks failed");
 }

@@ -185,7 +185,7 @@ impl Core {
                 let endpoint = &mut self.endpoints[key];
                 (endpoint.phase, endpoint.remark) = (Phase::Open, None);
                 let path = &mut self.paths[path];
-                (path.endpoint, path.ticket) = (Some(key), None);
+                (path.endpoint, path.ticket, path.dialed) = (Some(key), None, true);
                 self.chores
                     .push_back(Chore::Meet(key, message.bytes.to_vec()));
             }

@@ -31,6 +31,8 @@ pub(super) struct Path {
     pub listener: Option<u64>,
     /// The ticket of the client that opened it, until the server has accepted.
     pub ticket: Option<u64>,
+    /// Whether it is a client's socket to a listener. Behind NAT, no other link would connect.
+    pub dialed: bool,
     /// The endpoint that opened it as a rail.
     pub rail_of: Option<Key>,
     /// The latest stripe, if the peer opened it as a rail.

@@ -78,7 +78,9 @@ impl Engine {
     fn attach(&mut self, socket: Socket) -> Result<Route> {
         let iface = self.socket_iface(socket.component)?;
         let link = self.net[iface].attach(socket.link, self.core.paths.next_key().to_bits())?;
-        Ok(self.core.add_path(iface, link))
+        let route = self.core.add_path(iface, link);
+        self.core.paths[route.path].dialed = true;
+        Ok(route)
     }
 
     /// Sends a client one last message on its socket. A new link has room for it.
@@ -124,8 +126,7 @@ impl Engine {
             let address = self.address_of(|it| it.attr.scope < Scope::Network || it.name == name);
             self.core.tell(key, id::ACCEPT, ticket, &[&address]);
             self.core.fall_back(key, failed, reason);
-            let mut survey = self.survey(&client)?;
-            survey.cards.clear();
+            let survey = self.survey(&client)?;
             self.acquaint(key, survey)
         });
         if let Err(error) = result {

@@ -32,21 +32,14 @@ impl Kind {
     }
 }
 
-/// The length of the address or key that starts with `prefix`.
+/// The length of the address or key that starts with `prefix`, in any version.
 pub fn packed_len(prefix: &[u8; LENGTH_PREFIX]) -> Result<usize> {
-    let [m0, m1, kind, version, l0, l1, 0, 0] = *prefix else {
+    let [m0, m1, kind, _version, l0, l1, 0, 0] = *prefix else {
         return Err(Kind::Address.malformed());
     };
     let len = usize::from(u16::from_le_bytes([l0, l1]));
     if [m0, m1] != MAGIC || kind > Kind::Key as u8 || len < LENGTH_PREFIX {
         return Err(Kind::Address.malformed());
-    }
-    if version != VERSION {
-        let text = format!(
-            "the peer speaks wire version {version} and this process version {VERSION}; \
-             run the same Ferrux release on both ends"
-        );
-        return Err(Error::new(Status::VersionMismatch, text));
     }
     Ok(len)
 }
@@ -73,16 +66,20 @@ pub(super) fn pack<T: IntoBytes + Immutable>(kind: Kind, fields: &T, entries: &E
 /// The reverse of [`pack`]. Bytes after the stated length are ignored.
 pub(super) fn unpack<T: FromBytes>(kind: Kind, bytes: &[u8]) -> Result<(T, Entries<'_>)> {
     let prefix = bytes.first_chunk().ok_or_else(|| kind.malformed())?;
-    let len = packed_len(prefix).map_err(|error| match error.status() {
+    let len = packed_len(prefix).map_err(|_| kind.malformed())?;
+    let version = prefix[3];
+    if version != VERSION {
         // Every version starts an address with the worker's identity.
-        Status::VersionMismatch => match (kind, u64::read_from_prefix(&bytes[LENGTH_PREFIX..])) {
-            (Kind::Address, Ok((worker, _))) => {
-                Error::new(error.status(), format!("worker {worker:016x}: {error}"))
-            }
-            _ => error,
-        },
-        _ => kind.malformed(),
-    })?;
+        let peer = match (kind, u64::read_from_prefix(&bytes[LENGTH_PREFIX..])) {
+            (Kind::Address, Ok((worker, _))) => format!("worker {worker:016x}"),
+            _ => "the peer".into(),
+        };
+        let text = format!(
+            "{peer} speaks wire version {version} and this process version {VERSION}; \
+             run the same Ferrux release on both ends"
+        );
+        return Err(Error::new(Status::VersionMismatch, text));
+    }
     let parse = || {
         let body = bytes
             .get(LENGTH_PREFIX..len)

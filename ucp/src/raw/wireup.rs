@@ -133,7 +133,7 @@ impl Engine {
         });
         self.core.judge_survey(&survey, &messages)?;
         // Accesses may have started before the peer's link took the place of ours.
-        if self.core.endpoints[key].rails.is_empty() {
+        if self.core.endpoints[key].rails.is_empty() && !self.core.paths[route.path].dialed {
             self.core.endpoints[key].rails = self.lay_rails(&survey, route.iface);
         }
         let lanes = survey.one_sided.iter().map(|reach| reach.attr).collect();
@@ -224,6 +224,7 @@ impl Core {
                 endpoint: None,
                 listener: None,
                 ticket: None,
+                dialed: false,
                 rail_of: None,
                 landing: None,
             }),

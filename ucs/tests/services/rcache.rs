@@ -165,7 +165,8 @@ fn follows_the_model(open: fn(&[(&str, &str)]) -> Cache<Pinned>) {
     let change = prop::sample::select(&[MapOver, Discard, MoveAway, MoveOnto][..]);
     let step = (prop::option::weighted(0.3, change), 0..PAGES, 1..12_usize);
     let case = (0..3_u32, 1..8_usize, prop::collection::vec(step, 1..80));
-    let check = |(align, entries, steps): (u32, usize, Vec<(Option<Change>, usize, usize)>)| {
+    type Step = (Option<Change>, usize, usize);
+    let check = |(align, entries, steps): (u32, usize, Vec<Step>)| {
         let limits = [page() << align, entries, 24 * page()].map(|it| it.to_string());
         let cache = open(&[
             ("RCACHE_ADDR_ALIGN", &limits[0]),
@@ -266,7 +267,10 @@ fn the_least_recently_used_entry_goes_first() {
         let cache = unwatched(&[limit]);
         let misses = [0, 1, 2, 0, 3, 0, 2, 3, 1].map(|at| {
             let mut missed = false;
-            let register = |_| Ok(missed = true);
+            let register = |_| {
+                missed = true;
+                Ok(())
+            };
             device(&cache, (1, at * MIB..(at + 1) * MIB), register).unwrap();
             u8::from(missed)
         });

@@ -11,12 +11,6 @@ use super::process::{Direction, Process};
 use crate::host::{self, Host};
 use crate::{Attr, Caps, Cost, Iface, Link, MemoryType, MemoryTypes, Scope, Sent, Transfer};
 
-const COST: Cost = Cost {
-    overhead: 1.2e-6,
-    latency: 0.0,
-    bandwidth: 11e9,
-};
-
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 struct Address {
@@ -29,12 +23,13 @@ struct Address {
 
 pub(super) struct Cma {
     address: Address,
+    cost: Cost,
     gate: Gate,
     peers: Slab<Process>,
 }
 
 impl Cma {
-    pub fn new(host: Host, secret: [u8; 16]) -> Result<Self> {
+    pub fn new(host: Host, cost: Cost, secret: [u8; 16]) -> Result<Self> {
         let gate = Gate::new(secret)?;
         let address = Address {
             host,
@@ -45,6 +40,7 @@ impl Cma {
         };
         Ok(Self {
             address,
+            cost,
             gate,
             peers: Slab::new(),
         })
@@ -86,7 +82,7 @@ impl Iface for Cma {
             max_whole: 0,
             remote_memory: MemoryTypes::HOST,
             local_memory: MemoryTypes::HOST,
-            cost: COST,
+            cost: self.cost,
         }
     }
 
@@ -95,7 +91,7 @@ impl Iface for Cma {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {
-        self.locate(address).map(|_| COST)
+        self.locate(address).map(|_| self.cost)
     }
 
     fn connect(&mut self, address: &[u8], _token: u64) -> Result<Link> {

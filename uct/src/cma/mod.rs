@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use rustix::process::{PTracer, set_ptracer};
 use ucs::Result;
-use ucs::config::{Settings, Table};
+use ucs::config::{Auto, Bandwidth, Settings, Table, Time};
 
 use crate::host::Host;
-use crate::{Component, Evidence, Iface, IfaceEnv, MemoryDomain};
+use crate::processor::IS_AMD;
+use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};
 
 pub(crate) static COMPONENT: Component = Component {
     name: "cma",
@@ -29,20 +30,34 @@ ucs::config_table! {
         /// Where the Yama security module lets only ancestors attach to a process, let every
         /// process of the same user attach to this one. That includes debuggers.
         ALLOW_PTRACE => allow_ptrace: bool = "y",
+        /// The time that protocol selection assumes for a copy of no length.
+        /// `ferrux-perf calibrate` measures it.
+        OVERHEAD => overhead: Auto<Time> = "auto",
+        /// The speed that it assumes for one core's long copies.
+        BW => bandwidth: Auto<Bandwidth> = "auto",
     }
 }
 
 fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
-    if settings.read::<Config>()?.allow_ptrace {
+    let config: Config = settings.read()?;
+    // Measured on Zen 4 and on Xeons, with bytes that the other core has just written.
+    let usual = if *IS_AMD { 11e9 } else { 4e9 };
+    let cost = Cost {
+        overhead: Cost::time_setting("UCX_CMA_OVERHEAD", config.overhead, 1.2e-6)?,
+        latency: 0.0,
+        bandwidth: Cost::bandwidth_setting("UCX_CMA_BW", config.bandwidth, usual)?,
+    };
+    if config.allow_ptrace {
         // Fails only without Yama, and then there is nothing to lift.
         let _ = set_ptracer(PTracer::Any);
     }
     let host = Host::this()?;
-    Ok(Arc::new(Domain { host }))
+    Ok(Arc::new(Domain { host, cost }))
 }
 
 struct Domain {
     host: Host,
+    cost: Cost,
 }
 
 impl MemoryDomain for Domain {
@@ -51,6 +66,6 @@ impl MemoryDomain for Domain {
     }
 
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::Cma::new(self.host, env.secret)?))
+        Ok(Box::new(iface::Cma::new(self.host, self.cost, env.secret)?))
     }
 }

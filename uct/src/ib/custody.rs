@@ -251,6 +251,8 @@ impl<W: Ward> Iface for Guarded<W> {
         fn address(&self) -> Vec<u8>;
         fn reach(&self, address: &[u8]) -> Result<Cost>;
         fn count(&self, visitor: &mut dyn FnMut(&'static str, u64)) -> ();
+        fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)>;
+        fn process(&self, link: Link) -> Option<u32>;
         fn is_dormant(&self) -> bool;
         fn board(&self, link: Link) -> Option<Board>;
         fn defers_to_peer(&self, link: Link, key: &[u8], local: usize) -> bool;

@@ -220,7 +220,7 @@ impl Port {
     /// The access flag that lets the device reorder its accesses, or 0.
     pub fn ordering(&self) -> u32 {
         let relaxed = match self.config.relaxed_ordering {
-            Ternary::Try => is_amd(),
+            Ternary::Try => *crate::processor::IS_AMD,
             choice => choice == Ternary::Yes,
         };
         if relaxed {
@@ -229,13 +229,6 @@ impl Port {
             0
         }
     }
-}
-
-fn is_amd() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 /// The data rate in units of 100 Mb/s.

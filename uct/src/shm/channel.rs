@@ -2,9 +2,9 @@
 
 use std::hint::{cold_path, spin_loop};
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use ucs::Status;
@@ -14,6 +14,7 @@ use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttle;
 use super::socket::Packet;
+use crate::processor::{IS_AMD, pauses_in};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
@@ -22,29 +23,17 @@ const CHUNK: usize = 8 << 10;
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
 const BURST: usize = 16;
-/// The pauses between a send by the shuttle and the first look for its answer. On every processor
-/// they last less than a round trip.
-const ANSWER_PAUSES: u8 = 2;
-/// The pauses after catching up with a stream. A reader on the writer's heels takes every line away
+/// The time between a send by the shuttle and the first look for its answer. It is less than any
+/// round trip.
+const ANSWER_DELAY: Duration = Duration::from_nanos(75);
+/// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
-const STREAM_PAUSES: u8 = 8;
+const STREAM_DELAY: Duration = Duration::from_nanos(250);
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
-fn knob(name: &str, default: u8) -> u8 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
 /// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
 /// store needs to leave its core, which is some thousand times less.
 const GRACE: Duration = Duration::from_millis(1);
-
-/// Whether a consumer should write to the lines that it gives back. An AMD core overwrites a line
-/// that another core has written three to six times faster than one that it has only read.
-pub(super) static SCRUB_PAYS: LazyLock<bool> = LazyLock::new(|| {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-});
 
 /// What an end asks of a peer that has written a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +77,9 @@ pub(super) struct Channel {
     answered: bool,
     /// The records that have arrived since this end last sent.
     streak: usize,
-    k: (u8, u8),
+    /// [`ANSWER_DELAY`] and [`STREAM_DELAY`] on this processor.
+    answer_pauses: u8,
+    stream_pauses: u8,
     /// How long the next poll leaves the peer's lines alone.
     pub pauses: u8,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
@@ -117,7 +108,8 @@ impl Channel {
             last_poll: 0,
             answered: false,
             streak: 0,
-            k: (knob("KA", ANSWER_PAUSES), knob("KS", STREAM_PAUSES)),
+            answer_pauses: pauses_in(ANSWER_DELAY),
+            stream_pauses: pauses_in(STREAM_DELAY),
             pauses: 0,
             settled_at: Instant::now(),
         }
@@ -147,7 +139,7 @@ impl Channel {
             && let Some(place) = self.producer.place()
         {
             self.shuttle.send(place, id, word, first, second);
-            (self.pauses, self.streak) = (self.k.0, 0);
+            (self.pauses, self.streak) = (self.answer_pauses, 0);
             return true;
         }
         (self.answered, self.streak) = (true, 0);
@@ -263,7 +255,7 @@ impl Channel {
         let pauses = mem::take(&mut self.pauses);
         let streaming = self.streak >= STREAK;
         // A stream that this end has answered is over.
-        if !alone || (!streaming && pauses > self.k.0) {
+        if !alone || (!streaming && pauses > self.answer_pauses) {
             return;
         }
         for _ in 0..pauses {
@@ -311,7 +303,7 @@ impl Channel {
             }
             if self.is_quiet() {
                 if self.streak + records >= STREAK {
-                    self.pauses = self.k.1;
+                    self.pauses = self.stream_pauses;
                 }
                 break;
             }
@@ -361,7 +353,9 @@ impl Channel {
     /// Gives back the room of all delivered records. None of them may be on loan.
     #[inline(never)]
     pub fn return_credit(&mut self) {
-        if *SCRUB_PAYS {
+        // An AMD core overwrites a line that another core has written three to six times faster
+        // than one that it has only read.
+        if *IS_AMD {
             self.consumer.scrub();
         }
         // A peer that waits for room polls this link, so being hot means the same as for records.

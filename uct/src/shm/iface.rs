@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::Domain;
 use super::accept::{self, Acceptor, Caller};
-use super::channel::{Channel, SCRUB_PAYS};
+use super::channel::Channel;
 use super::doorbell::Doorbell;
 use super::links::Links;
 use super::ring::{Label, Memory};
@@ -24,19 +24,10 @@ use crate::{
 /// How often to try the calls that could not be placed.
 const REDIAL: Duration = Duration::from_millis(5);
 
-fn cost() -> Cost {
-    Cost {
-        overhead: 10e-9,
-        latency: 75e-9,
-        // Measured on Zen 4, where it is 11e9 between chiplets and 22e9 within one, and on Sapphire
-        // Rapids.
-        bandwidth: if *SCRUB_PAYS { 15e9 } else { 5.5e9 },
-    }
-}
-
 pub(super) struct Shm {
     links: Links,
     address: Address,
+    cost: Cost,
     directory: Option<PathBuf>,
     acceptor: Acceptor,
     doorbell_file: OwnedFd,
@@ -64,6 +55,7 @@ impl Shm {
             links: Links::new(doorbell, domain.ring_budget, env.registrar.clone()),
             acceptor: Acceptor::new(&address, directory.as_deref(), env.registrar.clone())?,
             address,
+            cost: domain.cost,
             directory,
             doorbell_file,
             calls: Vec::new(),
@@ -174,7 +166,7 @@ impl Iface for Shm {
             max_whole: Ring::MAX_BYTES,
             remote_memory: MemoryTypes::NONE,
             local_memory: MemoryTypes::NONE,
-            cost: cost(),
+            cost: self.cost,
         }
     }
 
@@ -183,7 +175,7 @@ impl Iface for Shm {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Cost> {
-        self.locate(&Address::parse(address)?).map(|_| cost())
+        self.locate(&Address::parse(address)?).map(|_| self.cost)
     }
 
     fn connect(&mut self, address: &[u8], token: u64) -> Result<Link> {

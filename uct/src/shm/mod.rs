@@ -17,12 +17,13 @@ mod socket;
 use std::path::{self, PathBuf};
 use std::sync::Arc;
 
-use ucs::config::{Settings, Size, Table};
+use ucs::config::{Auto, Bandwidth, Settings, Size, Table, Time};
 use ucs::{Error, Result};
 
 pub use self::ring::Burst;
 use crate::host::Host;
-use crate::{Component, Evidence, Iface, IfaceEnv, MemoryDomain};
+use crate::processor::IS_AMD;
+use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};
 
 pub(crate) static COMPONENT: Component = Component {
     name: "shm",
@@ -42,6 +43,11 @@ ucs::config_table! {
         SOCKET_DIR => socket_dir: String = "",
         /// The memory that one worker may add to its busy rings, which start at 16 KiB.
         RING_BUDGET => ring_budget: Size = "2m",
+        /// The time that protocol selection assumes for an empty message.
+        /// `ferrux-perf calibrate` measures it.
+        LATENCY => latency: Auto<Time> = "auto",
+        /// The speed that it assumes for long messages.
+        BW => bandwidth: Auto<Bandwidth> = "auto",
     }
 }
 
@@ -52,8 +58,16 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .then(|| path::absolute(&config.socket_dir))
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
+    // Measured on Zen 4, where it is 11e9 between chiplets and 22e9 within one, and on Xeons.
+    let usual = if *IS_AMD { 15e9 } else { 5.5e9 };
+    let cost = Cost {
+        overhead: 10e-9,
+        latency: Cost::time_setting("UCX_SHM_LATENCY", config.latency, 75e-9)?,
+        bandwidth: Cost::bandwidth_setting("UCX_SHM_BW", config.bandwidth, usual)?,
+    };
     Ok(Arc::new(Domain {
         host: Host::this()?,
+        cost,
         directory,
         ring_budget: config.ring_budget.bytes(),
     }))
@@ -61,6 +75,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
 
 struct Domain {
     host: Host,
+    cost: Cost,
     directory: Option<PathBuf>,
     ring_budget: usize,
 }

@@ -1,75 +1,17 @@
-//! One set of checks that every transport passes. A transport joins it with a line below.
+//! Runs the crate `conformance` on every transport, which joins it with a line below. The modules
+//! test what is particular to one.
 
-mod basics;
-mod boards;
-mod flow;
-mod harness;
-mod lending;
-mod lifetime;
-mod listeners;
 mod local;
-mod messages;
-mod neighbours;
-mod one_sided;
-mod peers;
 mod rdma;
-mod registered;
 mod tcp;
-mod waking;
 
+use conformance::group;
+use conformance::harness::{Subject, allocations};
 use gpu_tests::{GDR_LIBRARY_SETTING, Vendor, gdr_stand_in};
-use harness::Subject;
 use uct::MemoryType::{self, Cuda, CudaManaged, Host, Musa, Rocm, Supa};
 
-/// The checks of each group. [`basics::groups_for`] says which groups a transport must name.
-macro_rules! group {
-    (basics $with:tt) => {
-        checks!($with basics: attributes_are_coherent malformed_addresses_are_refused
-            an_idle_worker_finds_nothing_and_may_sleep);
-    };
-    (messages $with:tt) => {
-        checks!($with messages: short_messages_arrive_in_order turns_of_any_length_keep_their_order every_size_arrives_intact
-            long_payloads_land_in_place whole_messages_pass_a_cut_one a_cut_message_can_be_settled
-            both_ends_send_at_once links_keep_their_own_order an_overlong_header_is_refused);
-        checks!($with flow: a_full_link_is_busy_and_loses_nothing queued_sends_are_drained
-            push_sends_without_progress pausing_loses_nothing steady_state_allocates_nothing);
-        checks!($with lifetime: close_delivers_what_was_taken close_survives_unread_messages
-            a_closed_link_is_silent_and_refuses_sends a_wrong_secret_is_turned_away);
-        checks!($with waking: a_message_wakes_an_armed_worker room_wakes_a_busy_sender
-            a_close_wakes_an_armed_worker);
-    };
-    (peers $with:tt) => {
-        checks!($with peers: a_killed_peer_is_reported_once a_done_send_outlives_its_sender
-            a_dropped_worker_delivers_what_it_took a_connection_wakes_an_armed_worker
-            sleeping_peers_lose_no_wake_up);
-    };
-    (neighbours $with:tt) => {
-        checks!($with neighbours: the_address_of_a_dead_process_fails);
-    };
-    (lending $with:tt) => {
-        checks!($with lending: borrowed_bytes_stay_in_place);
-    };
-    (boards $with:tt) => {
-        checks!($with boards: both_ends_see_the_same_words);
-    };
-    (one_sided $with:tt) => {
-        checks!($with one_sided: get_reads_every_size put_writes_every_size
-            block_lists_scatter_and_gather a_closed_link_refuses_transfers);
-    };
-    (registered $with:tt) => {
-        checks!($with registered: a_get_sees_earlier_puts rights_and_bounds_are_enforced
-            a_dropped_registration_is_revoked a_refusal_spares_other_links
-            read_only_memory_can_be_sent remapped_memory_is_never_stale
-            transfers_end_when_their_link_is_closed transfers_to_a_killed_peer_fail);
-    };
-    (atomics $with:tt) => {
-        checks!($with registered: atomics_return_the_old_value);
-    };
-    (listeners $with:tt) => {
-        checks!($with listeners: a_dialed_link_carries_messages links_outlive_their_listener
-            a_refused_dial_is_unreachable a_port_in_use_is_busy a_link_moves_between_workers);
-    };
-}
+#[global_allocator]
+static ALLOCATOR: allocations::Counting = allocations::Counting;
 
 macro_rules! checks {
     ([$($attribute:meta),*] $file:ident: $($check:ident)+) => {
@@ -82,7 +24,7 @@ macro_rules! checks {
         #[test]
         $($attributes)*
         fn $check() {
-            crate::$file::$check(&subject());
+            conformance::$file::$check(&subject());
         }
     };
 }
@@ -94,7 +36,7 @@ macro_rules! transports {
             use super::*;
 
             fn subject() -> Subject {
-                let groups = &[$(stringify!($group)),+];
+                let groups = vec![$(stringify!($group)),+];
                 Subject { groups, ..$subject }
             }
 

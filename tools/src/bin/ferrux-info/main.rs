@@ -2,6 +2,7 @@
 
 mod devices;
 mod objects;
+mod self_test;
 mod settings;
 mod system;
 
@@ -28,7 +29,8 @@ use crate::objects::Placement;
 #[command(after_help = "Examples:
   ferrux-info -d                 The transports, and why any is unavailable
   ferrux-info -f -F rndv         The rendezvous settings, with their help
-  ferrux-info -e -P intra        The protocols towards another process on this host")]
+  ferrux-info -e -P intra        The protocols towards another process on this host
+  ferrux-info --self-test -t dc  Whether dc_mlx5 works on this host's cards")]
 struct Cli {
     /// Show the version
     #[arg(short = 'v', long, group = "report")]
@@ -81,6 +83,12 @@ struct Cli {
     #[arg(short = 'm', value_name = "SIZE[,TYPE]", group = "report")]
     #[arg(value_parser = objects::allocation)]
     allocation: Option<(usize, MemoryType)>,
+    /// Run the conformance checks on every device, or those of -t, and print a report to send us
+    #[arg(long, group = "report")]
+    self_test: bool,
+    /// Be the process of one of those checks
+    #[arg(long, hide = true, group = "report", num_args = 3)]
+    check: Vec<String>,
     /// Accepted: every context has all features (a, r, t, s, m, w, e)
     #[arg(short = 'u', value_name = "FEATURES", value_parser = features)]
     _features: Option<String>,
@@ -142,6 +150,12 @@ fn run(cli: &Cli) -> Result<()> {
         true => Ok(Settings::defaults()),
         false => Settings::load(None, None),
     };
+    if let [transport, device, check] = &cli.check[..] {
+        return self_test::run_check(load()?, transport, device, check);
+    }
+    if cli.self_test {
+        return self_test::run(&load()?, cli);
+    }
     let mut sections = Vec::new();
     if cli.version || cli.build {
         sections.push(("build", system::build(cli.build)));

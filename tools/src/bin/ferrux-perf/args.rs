@@ -11,7 +11,7 @@ use uct::MemoryType;
 use crate::case::{Case, Layer, Layout, Length, Memory, Side, Test};
 use crate::gpu::{Gpu, GpuArgs};
 use crate::values::{self, List};
-use crate::{compare, matching, startup};
+use crate::{calibrate, compare, matching, startup};
 
 const DEFAULT_ITERATIONS: u64 = 1_000_000;
 const SWEEP_STEP_TIME: Duration = Duration::from_millis(100);
@@ -42,6 +42,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Measure this host's costs, and write them as a settings file
+    Calibrate(calibrate::Options),
     /// Run an installed ucx_perftest and Ferrux by turns, and print the ratios
     Compare(compare::Options),
     /// Measure tag matching as the queues grow

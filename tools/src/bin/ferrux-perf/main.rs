@@ -4,6 +4,7 @@ mod args;
 mod bare;
 mod batch;
 mod bench;
+mod calibrate;
 mod case;
 mod compare;
 mod control;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let peer = &cli.peer;
     let result = match &cli.command {
+        Some(Command::Calibrate(options)) => calibrate::run(options),
         Some(Command::Compare(options)) => compare::run(options),
         Some(Command::Matching(options)) => matching::run(options),
         Some(Command::Startup(options)) => startup::run(options),

@@ -20,11 +20,13 @@ const NO_ATOMICS: u8 = 0;
 const SOME_ATOMICS: u8 = 1;
 const ALL_ATOMICS: u8 = 2;
 
+type Attempt = Result<Arc<dyn Registration>, Status>;
+
 /// A region's registrations. Dropping them revokes their keys.
 #[derive(Default)]
 pub struct Exposed {
     /// By [`uct::Card::identity`], since the transports on one card share them.
-    registrations: Vec<(usize, Result<Arc<dyn Registration>, Status>)>,
+    registrations: Vec<(usize, Attempt)>,
     entries: Vec<Vec<u8>>,
 }
 

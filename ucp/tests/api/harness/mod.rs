@@ -175,10 +175,6 @@ impl Route {
         }
     }
 
-    pub fn is_tcp(self) -> bool {
-        matches!(self, Self::Tcp4 | Self::Tcp6)
-    }
-
     /// Whether peers' cards reach memory without its owner's help.
     pub fn has_cards(self) -> bool {
         self.is_rdma() && !matches!(self, Self::Ud(_) | Self::UdMlx5)

@@ -12,6 +12,9 @@ use libloading::Library;
 use parking_lot::Mutex;
 use ucs::{Error, Result, Status};
 
+/// Only the library's copies may be called from several threads at once.
+static TURN: Mutex<()> = Mutex::new(());
+
 /// The unit in which a GPU's memory is pinned.
 pub const PAGE: usize = 64 << 10;
 
@@ -42,8 +45,7 @@ pub struct Gdr {
     info: unsafe extern "C" fn(usize, Pinned, &mut Info) -> i32,
     write: CopyCall,
     read: CopyCall,
-    /// Only the copies may be called from several threads at once.
-    turn: Mutex<()>,
+
     /// A forked child must leave the pins to its parent.
     process: u32,
     _library: Library,
@@ -86,7 +88,7 @@ impl Gdr {
                 info: call!("gdr_get_info"),
                 write: call!("gdr_copy_to_mapping"),
                 read: call!("gdr_copy_from_mapping"),
-                turn: Mutex::new(()),
+
                 process: std::process::id(),
                 _library: library,
             };
@@ -129,7 +131,7 @@ impl Window {
     pub fn open(gdr: &Arc<Gdr>, range: Range<usize>) -> Result<Self> {
         let pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
         let (session, len, mut pinned) = (gdr.session, pages.len(), Pinned::default());
-        let alone = |call: &mut dyn FnMut() -> i32| (gdr.turn.lock(), call()).1;
+        let alone = |call: &mut dyn FnMut() -> i32| (TURN.lock(), call()).1;
         // SAFETY: the kernel checks the range, and the call only writes its result.
         let code =
             alone(&mut || unsafe { (gdr.pin)(session, pages.start, len, 0, 0, &mut pinned) });
@@ -142,16 +144,12 @@ impl Window {
         };
         let (mut mapping, mut info) = (0, Info::default());
         // SAFETY: the range is pinned, and the call only writes its result.
-        check(
-            "map it",
-            alone(&mut || unsafe { (gdr.map)(session, pinned, &mut mapping, len) }),
-        )?;
+        let code = alone(&mut || unsafe { (gdr.map)(session, pinned, &mut mapping, len) });
+        check("map it", code)?;
         window.mapping = mapping;
         // SAFETY: the same.
-        check(
-            "query it",
-            alone(&mut || unsafe { (gdr.info)(session, pinned, &mut info) }),
-        )?;
+        let code = alone(&mut || unsafe { (gdr.info)(session, pinned, &mut info) });
+        check("query it", code)?;
         if info.start > window.pages.start || info.start + len.min(info.len) < range.end {
             return Err(Error::new(Status::Io, "the mapping does not cover it"));
         }
@@ -183,7 +181,7 @@ impl Drop for Window {
     fn drop(&mut self) {
         let gdr = &*self.gdr;
         if gdr.is_ours() {
-            let _alone = gdr.turn.lock();
+            let _alone = TURN.lock();
             // SAFETY: undoes what `open` did.
             unsafe {
                 if self.mapping != 0 {

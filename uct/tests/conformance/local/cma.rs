@@ -10,7 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::Status;
 use uct::{Block, MemoryType, Sent, Transfer};
 
-use crate::harness::{Child, End, Net, Subject, pattern};
+use conformance::harness::{Child, End, Net, Subject, pattern};
 
 fn cma() -> Subject {
     Subject::named("cma")

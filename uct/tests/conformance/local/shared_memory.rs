@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ucs::Status;
 use uct::SharedMemory;
 
-use crate::harness::Child;
+use conformance::harness::Child;
 
 fn refusal(handle: &[u8]) -> Status {
     SharedMemory::open(handle).unwrap_err().status()

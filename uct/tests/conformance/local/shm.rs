@@ -16,7 +16,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use ucs::Status;
 use uct::Sent;
 
-use crate::harness::{Net, Node, Note, Subject, during, in_own_process};
+use conformance::harness::{Net, Node, Note, Subject, during, in_own_process};
 
 fn shm() -> Subject {
     Subject::named("shm")

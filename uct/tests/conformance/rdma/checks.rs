@@ -4,7 +4,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::Status;
 
-use crate::harness::{Child, Net, Node, Subject};
+use conformance::harness::{Child, Net, Node, Subject};
 
 pub fn a_dropped_worker_is_unreachable(subject: &Subject) {
     let mut net = Net::of(subject, 2);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ucs::Status;
 
-use crate::harness::{Net, Note, Subject, during};
+use conformance::harness::{Net, Note, Subject, during};
 
 fn subject() -> Subject {
     super::guest("cm")

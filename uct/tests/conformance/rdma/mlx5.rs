@@ -8,9 +8,9 @@ use uct::Sent;
 
 use super::checks::{a_dropped_worker_is_unreachable, few_receive_buffers_serve_many_links};
 use super::stand_in;
-use crate::harness::{BOTH_RIGHTS, Child, End, Net, Note, Subject, in_own_process};
-use crate::peers::{admit, join_parent};
-use crate::registered::{Rig, host};
+use conformance::harness::{BOTH_RIGHTS, Child, End, Net, Note, Subject, in_own_process};
+use conformance::peers::{admit, join_parent};
+use conformance::registered::{Rig, host};
 
 /// Makes a test of each `fn name(&Subject)`, in a process of its own: counts and faults are the
 /// whole process's.

@@ -3,13 +3,13 @@
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 
-use ucs::Status;
-
-use crate::harness::Subject;
+use conformance::harness::Subject;
 
 /// On the stand-in's InfiniBand card.
 pub fn stand_in(name: &'static str) -> Subject {
-    let subject = impatient(name).with("NET_DEVICES", "mlx5_0:1");
+    let subject = Subject::named(name)
+        .on_fabric()
+        .with("NET_DEVICES", "mlx5_0:1");
     let library = |subject: Subject, key| subject.with(key, mlx5_tests::library());
     mlx5_tests::LIBRARY_SETTINGS
         .into_iter()
@@ -35,7 +35,9 @@ pub fn guest(name: &'static str) -> Subject {
         far_device: Some("rxe1:1"),
         hosts: ["rxe0", "rxe1"].map(address_of),
         slowness: if name == "cm" { 512 } else { 16 },
-        ..impatient(name).with("NET_DEVICES", "rxe0:1")
+        ..Subject::named(name)
+            .on_fabric()
+            .with("NET_DEVICES", "rxe0:1")
     }
 }
 
@@ -44,22 +46,6 @@ fn address_of(device: &str) -> IpAddr {
     let gid = fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/gids/1"));
     let gid: Ipv6Addr = gid.expect("this is the guest").trim().parse().unwrap();
     gid.to_canonical()
-}
-
-/// Makes up for a loss, and notices a death, sooner than the defaults do.
-fn impatient(name: &'static str) -> Subject {
-    let subject = Subject::named(name)
-        .with("RC_TIMEOUT", "33ms")
-        .with("RC_KEEPALIVE_INTERVAL", "200ms")
-        .with("UD_TIMEOUT", "5s")
-        .with("CM_TIMEOUT", "100ms")
-        .with("CM_RETRY_COUNT", "100");
-    // The kernel refuses requests for a process that is gone.
-    let death = match name {
-        "cm" => Status::ConnectionReset,
-        _ => Status::PeerTimeout,
-    };
-    Subject { death, ..subject }
 }
 
 /// Makes `stand_in::name` and `guest::name` from each `fn name(&Subject)`.

@@ -7,8 +7,8 @@ use ucs::Status;
 use uct::{Purpose, Sent};
 
 use super::checks::{self, few_receive_buffers_serve_many_links, limit_locked_memory};
-use crate::harness::{Net, Node, Note, Subject, during, in_own_process, until};
-use crate::registered::{Rig, host};
+use conformance::harness::{Net, Node, Note, Subject, during, in_own_process, until};
+use conformance::registered::{Rig, host};
 
 on_both!("rc_verbs": a_link_connects_while_the_peer_computes a_silent_peer_is_not_given_up
     a_dropped_worker_is_unreachable a_dead_process_is_unreachable links_come_and_go

@@ -9,7 +9,7 @@ use super::checks::{
     self, a_dropped_worker_is_unreachable, few_receive_buffers_serve_many_links,
     limit_locked_memory,
 };
-use crate::harness::{Net, Node, Note, Subject, during, in_own_process, until};
+use conformance::harness::{Net, Node, Note, Subject, during, in_own_process, until};
 
 on_both!("ud_verbs": a_peer_that_computes_is_not_given_up a_dead_process_is_unreachable
     a_dropped_worker_is_unreachable few_receive_buffers_serve_many_links);

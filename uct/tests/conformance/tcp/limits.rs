@@ -11,7 +11,7 @@ use rustix::process::{Pid, Resource, WaitOptions, getrlimit, setrlimit, waitpid}
 use ucs::Status;
 
 use super::tcp;
-use crate::harness::{End, Net, Note, in_own_process, until};
+use conformance::harness::{End, Net, Note, in_own_process, until};
 
 fn allow_descriptors(count: u64) {
     let mut limit = getrlimit(Resource::Nofile);

@@ -6,7 +6,7 @@ mod polling;
 mod settings;
 mod strangers;
 
-use crate::harness::Subject;
+use conformance::harness::Subject;
 
 fn tcp() -> Subject {
     Subject::named("tcp")

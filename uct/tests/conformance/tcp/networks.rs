@@ -13,7 +13,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 use ucs::Status;
 
 use super::{impatient, tcp};
-use crate::harness::{End, Net, Node, Note, Subject, during, in_own_process, until};
+use conformance::harness::{End, Net, Node, Note, Subject, during, in_own_process, until};
 
 const ISOLATED: &[&str] = &["unshare", "--map-root-user", "--net"];
 

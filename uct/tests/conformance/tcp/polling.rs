@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use uct::Sent;
 
 use super::{impatient, tcp};
-use crate::harness::{Child, Net, Note, during, until};
-use crate::peers::{admit, join_parent};
+use conformance::harness::{Child, Net, Note, during, until};
+use conformance::peers::{admit, join_parent};
 
 /// Well past the time-out of `impatient`, and past its keep-alive probes.
 const LONG_WAIT: Duration = Duration::from_secs(4);

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use ucs::Status;
 
 use super::tcp;
-use crate::harness::{Net, Node};
+use conformance::harness::{Net, Node};
 
 #[test]
 fn devices_are_named_as_users_type_them() {
@@ -67,7 +67,8 @@ fn extreme_values_still_work() {
     ];
     for (key, value) in values {
         let (mut net, near, far) = Net::pair(&tcp().with(key, value));
-        let notes = [8, 16_000, 16_000, 50_000, 8].map(|len| crate::harness::Note::new(len, len));
+        let notes =
+            [8, 16_000, 16_000, 50_000, 8].map(|len| conformance::harness::Note::new(len, len));
         net.exchange(near, far, &notes);
     }
 }

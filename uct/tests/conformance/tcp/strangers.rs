@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use ucs::Status;
 
 use super::{impatient, tcp};
-use crate::harness::{Net, Note, Subject, pattern};
+use conformance::harness::{Net, Note, Subject, pattern};
 
 /// The wire format, spelled out so that a change to it is noticed.
 const GREETING: &[u8] = b"FERRUX\r\n\x01\0\0\0\0\0\0\0\0\0\0\0";

@@ -1,9 +1,11 @@
 //! A second process that runs a part of the current test.
 
+use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{self, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -13,6 +15,25 @@ use super::PATIENCE;
 const ROLE: &str = "CONFORMANCE_CHILD";
 /// Tells a child that ran its part from one that found no test to run.
 const FINISHED: i32 = 42;
+
+static REPEATS: AtomicBool = AtomicBool::new(false);
+
+/// For a program other than a test binary, whose command line names the one check that it runs.
+pub fn repeat_command_line() {
+    REPEATS.store(true, Relaxed);
+}
+
+/// What makes this program run the current check again.
+fn arguments() -> Vec<OsString> {
+    if REPEATS.load(Relaxed) {
+        return env::args_os().skip(1).collect();
+    }
+    let thread = thread::current();
+    let test = thread.name().expect("a test's thread has its name");
+    ["--exact", "--include-ignored", "--nocapture", test]
+        .map(OsString::from)
+        .into()
+}
 
 /// Carries byte strings between the two processes.
 pub struct Channel(UnixStream);
@@ -61,12 +82,7 @@ impl Child {
         let process = Command::new("env")
             .args(launcher)
             .arg(env::current_exe().unwrap())
-            .args(["--exact", "--include-ignored", "--nocapture"])
-            .arg(
-                thread::current()
-                    .name()
-                    .expect("a test's thread has its name"),
-            )
+            .args(arguments())
             .env(ROLE, "1")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())

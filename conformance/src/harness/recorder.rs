@@ -109,7 +109,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             logs: Vec::new(),
             accepted: Vec::new(),

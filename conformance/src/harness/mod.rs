@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use ucs::Status;
 use ucs::config::Settings;
-use uct::{MemoryDomain, MemoryType, registry};
+use uct::{Caps, MemoryDomain, MemoryType, Scope, registry};
 
-pub use child::{Channel, Child, in_own_process};
+pub use child::{Channel, Child, in_own_process, repeat_command_line};
 pub use memory::{BOTH_RIGHTS, Memory};
 pub use node::{End, Net, Node};
 pub use recorder::{Note, Recorder, pattern};
@@ -28,7 +28,7 @@ pub struct Subject {
     pub name: &'static str,
     pub settings: Settings,
     /// The groups of checks that run on it.
-    pub groups: &'static [&'static str],
+    pub groups: Vec<&'static str>,
     /// The memory at the issuing end and at the other end of one-sided transfers.
     pub local_memory: MemoryType,
     pub remote_memory: MemoryType,
@@ -47,7 +47,7 @@ impl Subject {
         let subject = Self {
             name,
             settings: Settings::defaults(),
-            groups: &[],
+            groups: Vec::new(),
             local_memory: MemoryType::Host,
             remote_memory: MemoryType::Host,
             far_device: None,
@@ -56,6 +56,49 @@ impl Subject {
             slowness: 1,
         };
         subject.with("NET_DEVICES", "lo")
+    }
+
+    /// Whatever a transport turns out to offer under these settings, on one device if it has a network.
+    pub fn found(name: &'static str, settings: Settings, device: &str) -> ucs::Result<Self> {
+        let mut subject = Self {
+            settings,
+            ..Self::named(name)
+        };
+        let node = Node::try_new(&subject)?;
+        let attr = node.attr();
+        subject.groups = crate::basics::groups_for(attr);
+        if attr.scope == Scope::Network {
+            subject = subject.with("NET_DEVICES", device);
+            // A port of an RDMA device is written `name:number`.
+            if device.contains(':') {
+                subject = subject.on_fabric();
+            }
+        }
+        let mut types = attr.local_memory.iter().chain(attr.remote_memory.iter());
+        if !attr.caps.contains(Caps::MESSAGES)
+            && let Some(memory) = types.find(|&it| it != MemoryType::Host)
+        {
+            subject.remote_memory = memory;
+            if attr.scope == Scope::Host {
+                subject.local_memory = memory;
+            }
+        }
+        Ok(subject)
+    }
+
+    /// An RDMA transport that makes up for a loss, and notices a death, sooner than by default.
+    pub fn on_fabric(self) -> Self {
+        // The kernel refuses requests for a process that is gone.
+        let death = match self.name {
+            "cm" => Status::ConnectionReset,
+            _ => Status::PeerTimeout,
+        };
+        Self { death, ..self }
+            .with("RC_TIMEOUT", "33ms")
+            .with("RC_KEEPALIVE_INTERVAL", "200ms")
+            .with("UD_TIMEOUT", "5s")
+            .with("CM_TIMEOUT", "100ms")
+            .with("CM_RETRY_COUNT", "100")
     }
 
     pub fn with(mut self, key: &str, value: &str) -> Self {

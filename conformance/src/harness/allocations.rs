@@ -8,10 +8,7 @@ use std::cell::Cell;
 
 thread_local!(static COUNT: Cell<usize> = const { Cell::new(0) });
 
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+pub struct Counting;
 
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
