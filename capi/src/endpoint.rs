@@ -187,8 +187,20 @@ extern "C" fn ucp_ep_modify_nb(ep: &Endpoint, params: Fields<ucp_ep_params_t>) -
     })
 }
 
-/// Frees the handle, so it takes only what the handle names.
-fn close(worker: &Worker, id: EndpointId, params: Params) -> Result<Reply> {
+/// An endpoint that the call frees, which a reference would not allow.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Doomed(*const Endpoint);
+
+impl Doomed {
+    fn parts<'a>(self) -> (&'a Worker, EndpointId) {
+        // SAFETY: by the contract, the handle is live, and its worker outlives the call.
+        unsafe { (&*ptr::from_ref((*self.0).worker()), (*self.0).id) }
+    }
+}
+
+fn close(ep: Doomed, params: Params) -> Result<Reply> {
+    let (worker, id) = ep.parts();
     let force = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
     submit(
         worker,
@@ -202,29 +214,28 @@ fn close(worker: &Worker, id: EndpointId, params: Params) -> Result<Reply> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_ep_close_nbx(ep: &Endpoint, params: Params) -> Reply {
-    reply(|| close(ep.worker(), ep.id, params))
+extern "C" fn ucp_ep_close_nbx(ep: Doomed, params: Params) -> Reply {
+    reply(|| close(ep, params))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_ep_close_nb(ep: &Endpoint, mode: u32) -> Reply {
+extern "C" fn ucp_ep_close_nb(ep: Doomed, mode: u32) -> Reply {
     let flags = if mode == UCP_EP_CLOSE_MODE_FORCE {
         UCP_EP_CLOSE_FLAG_FORCE
     } else {
         0
     };
-    reply(|| close(ep.worker(), ep.id, Options::NONE.flags(flags).params()))
+    reply(|| close(ep, Options::NONE.flags(flags).params()))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_disconnect_nb(ep: &Endpoint) -> Reply {
-    reply(|| close(ep.worker(), ep.id, Params::NONE))
+extern "C" fn ucp_disconnect_nb(ep: Doomed) -> Reply {
+    reply(|| close(ep, Params::NONE))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_ep_destroy(ep: &Endpoint) {
-    let (worker, id) = (ep.worker(), ep.id);
-    status(|| worker.block_if_possible(|| close(worker, id, Params::NONE)));
+extern "C" fn ucp_ep_destroy(ep: Doomed) {
+    status(|| ep.parts().0.block_if_possible(|| close(ep, Params::NONE)));
 }
 
 /// Fills the program's array, whose entries may be shorter or longer than ours.

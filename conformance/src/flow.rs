@@ -126,8 +126,11 @@ pub fn steady_state_allocates_nothing(subject: &Subject) {
         }
         until(|| poll(&mut net) == offered);
     };
-    (0..subject.scaled(100)).for_each(|_| round());
-    let before = allocations::count();
-    (0..subject.scaled(100)).for_each(|_| round());
-    assert_eq!(allocations::count(), before);
+    // Queues grow at moments that depend on timing, but must stop.
+    let is_steady = (0..6).any(|_| {
+        let before = allocations::count();
+        (0..subject.scaled(100)).for_each(|_| round());
+        allocations::count() == before
+    });
+    assert!(is_steady, "it keeps allocating");
 }

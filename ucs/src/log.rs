@@ -99,7 +99,10 @@ pub fn enabled(level: Level) -> bool {
 #[cold]
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
     if tracing::dispatcher::get_default(|host| !host.is::<tracing::subscriber::NoSubscriber>()) {
-        return forward(level, message);
+        // A subscriber's panic must not unwind through a transfer that is half begun.
+        let outcome =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| forward(level, message)));
+        return outcome.unwrap_or_else(std::mem::forget);
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let line = format!(

@@ -224,7 +224,8 @@ pub trait Iface: Send {
     ///   behind it, none of which took effect. That may end the link.
     ///
     /// # Safety
-    /// The local blocks must be writable, and left alone until the transfer ends.
+    /// The local blocks must be writable, and left alone until the transfer ends. The peer, which
+    /// may be this process, must have offered the remote blocks for reading.
     unsafe fn get(&mut self, _link: Link, _transfer: Transfer<'_>) -> Result<Sent, Status> {
         Err(Status::Unsupported)
     }

@@ -109,6 +109,12 @@ impl Worker {
         self.id
     }
 
+    /// The id of the process that made it.
+    #[inline]
+    pub fn process(&self) -> u32 {
+        self.process
+    }
+
     /// Whether this is a forked child's copy, which is only good for dropping.
     pub fn is_inherited(&self) -> bool {
         self.process != std::process::id()

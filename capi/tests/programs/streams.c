@@ -44,6 +44,21 @@ static void in_place(size_t size)
     CHECK(arrived(size));
 }
 
+static void sends_that_waited_are_taken_one_by_one(void)
+{
+    size_t length;
+    refill(40);
+    for (int at = 0; at < 40; at += 8)
+        OK(finish(ucp_stream_send_nbx(b.ep, outgoing + at, 8, &plain)));
+    settle();
+    for (int at = 0; at < 40; at += 8) {
+        void *chunk;
+        UNTIL((chunk = ucp_stream_recv_data_nb(a.ep, &length)));
+        CHECK(UCS_PTR_IS_PTR(chunk) && length == 8 && !memcmp(chunk, outgoing + at, 8));
+        ucp_stream_data_release(a.ep, chunk);
+    }
+}
+
 static void whole_elements(void)
 {
     ucp_request_param_t words = with_datatype(ucp_dt_make_contig(4));
@@ -73,6 +88,7 @@ int main(void)
         in_two_parts(sizes[i]);
         in_place(sizes[i]);
     }
+    sends_that_waited_are_taken_one_by_one();
     whole_elements();
     return close_pair();
 }

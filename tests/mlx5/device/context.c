@@ -30,8 +30,12 @@ bool mlx5dv_is_supported(struct ibv_device *device) { return device >= cards && 
 int ibv_fork_init(void) { return 0; }
 enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
 
+/* A host without write-combining, as in many virtual machines, has only plain doorbells. */
+bool combines_writes(void) { return !getenv("STAND_IN_NO_WRITE_COMBINING"); }
+
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
+    if (!combines_writes()) return refuse(EOPNOTSUPP);
     if (attr->comp_mask) return refuse(EINVAL);
     struct ibv_td *td = malloc(sizeof *td);
     td->context = context;
@@ -171,10 +175,10 @@ int ibv_dealloc_pd(struct ibv_pd *verbs)
     return 0;
 }
 
-static uint64_t locked, lock_limit = UINT64_MAX;
+static uint64_t pinned, lock_limit = UINT64_MAX;
 
 /* Lets regions lock only this many bytes more than they do now. */
-void stand_in_limit_locking(uint64_t bytes) { LOCKED; lock_limit = locked + bytes; }
+void stand_in_limit_locking(uint64_t bytes) { LOCKED; lock_limit = pinned + bytes; }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, uint64_t iova,
                                 unsigned access)
@@ -193,8 +197,8 @@ struct ibv_mr *add_region(struct ibv_pd *pd, uintptr_t address, size_t len, unsi
 {
     static uint32_t serial;
     LOCKED;
-    if (locked + len > lock_limit) return refuse(ENOMEM);
-    locked += len;
+    if (pinned + len > lock_limit) return refuse(ENOMEM);
+    pinned += len;
     Mr *mr = calloc(1, sizeof *mr);
     uint32_t key = (uint32_t)(this_host << 16) + ++serial;
     *mr = (Mr){{pd->context, pd, (void *)address, len, 0, key, key}, regions[key % BUCKETS], real_pd(pd), access, bytes};
@@ -218,7 +222,7 @@ int ibv_dereg_mr(struct ibv_mr *verbs)
     mr->pd->users--;
     size_t skew = (uintptr_t)mr->bytes % getpagesize();
     if (mr->bytes != verbs->addr) munmap(mr->bytes - skew, verbs->length + skew);
-    locked -= verbs->length;
+    pinned -= verbs->length;
     free(mr);
     return 0;
 }

@@ -183,6 +183,7 @@ void turn_away(Qp *qp);
 
 /* provider.c */
 extern const struct ibv_context_ops provider;
+bool combines_writes(void);
 void purge(Cq *cq, Qp *qp);
 
 /* fabric.c */

@@ -214,7 +214,7 @@ int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t kinds)
         if (obj->qp.out->comp_mask) return EINVAL;
         *obj->qp.out = (struct mlx5dv_qp){
             .dbrec = qp->record, .sq = {qp->ring, qp->blocks, MLX5_SEND_WQE_BB},
-            .rq = {qp->own.ring, qp->own.count, qp->own.stride}, .bf = {qp->reg, BLUEFLAME},
+            .rq = {qp->own.ring, qp->own.count, qp->own.stride}, .bf = {qp->reg, combines_writes() ? BLUEFLAME : 0},
         };
     }
     if (kinds & MLX5DV_OBJ_CQ) {

@@ -189,11 +189,11 @@ fn the_self_test_runs_each_devices_checks() {
 fn stand_in_cards_pass_the_self_test_and_a_broken_one_does_not() {
     let on_cards = |arguments| {
         let tool = info(arguments).env("UCX_NET_DEVICES", "mlx5_0:1");
-        let library = |tool: Tool, key| tool.env(&format!("UCX_{key}"), mlx5_tests::library());
+        let library = |tool: Tool, key| tool.env(key, mlx5_tests::library());
         mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(tool, library)
     };
     let report = on_cards("--self-test -t dc_mlx5").json();
-    assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [44, 0, 0])]);
+    assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [42, 0, 0])]);
     // No buffer fits, so that nothing that needs an interface can work.
     let broken = on_cards("--self-test -t rc_mlx5").env("UCX_MPOOL_LIMIT", "1");
     broken.fails("checks failed");

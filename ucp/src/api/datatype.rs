@@ -58,7 +58,10 @@ impl<T: Datatype> Packed<T> {
 
 /// Keeps a panic from unwinding through the engine. The panic hook has reported it.
 fn contain<T>(convert: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(convert)).ok()
+    // Dropping the payload could panic again.
+    catch_unwind(AssertUnwindSafe(convert))
+        .map_err(std::mem::forget)
+        .ok()
 }
 
 impl<T: Datatype> Packer for Adapter<T> {

@@ -13,6 +13,7 @@ use super::buffer::{Buffer, Describe};
 use super::endpoint::Endpoint;
 use super::handle::{Handle, Mode, Single};
 use super::hold::Hold;
+use super::orphan::Aliased;
 use super::request::{Completion, Pending, Request, Stage, completion};
 use super::rma::{Block, RemoteKey};
 use super::state::{Lists, State, failure};
@@ -128,7 +129,7 @@ enum Limit {
 pub struct Operation<'a, B = (), M: Mode = Single> {
     origin: Origin<'a, M>,
     call: Call<'a>,
-    buffer: B,
+    buffer: Aliased<B>,
     limit: Option<Limit>,
 }
 
@@ -139,7 +140,7 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
         Self {
             origin: Origin::Worker(handle),
             call,
-            buffer,
+            buffer: Aliased::new(buffer),
             limit: None,
         }
     }
@@ -149,7 +150,7 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
         Self {
             origin: Origin::Endpoint(endpoint),
             call,
-            buffer,
+            buffer: Aliased::new(buffer),
             limit: None,
         }
     }
@@ -159,7 +160,7 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
         Self {
             call: call(hold.held.expect("only a receive takes the message")),
             origin: Origin::Message(hold),
-            buffer,
+            buffer: Aliased::new(buffer),
             limit: None,
         }
     }
@@ -211,7 +212,7 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
             Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None),
             Origin::Message(hold) => (&hold.handle, None, Some(&mut hold.held)),
         };
-        let (call, limit, buffer) = (self.call, self.limit, &mut self.buffer);
+        let (call, limit, buffer) = (self.call, self.limit, self.buffer.get_mut());
         let stage = handle.with(
             #[inline(always)]
             |state| {
@@ -219,8 +220,11 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
                 endpoint.map_or(Ok(()), |endpoint| endpoint.check_open(engine))?;
                 let data = Describe::data(buffer, &mut state.lists.pieces)?;
                 let slot = state.slots.next();
+                let guard = AbortOnUnwind;
                 // SAFETY: the caller vouches for the buffer, and the lists are set aside below.
-                let posted = unsafe { call.post(engine, data, &mut state.lists, slot as u64) }?;
+                let posted = unsafe { call.post(engine, data, &mut state.lists, slot as u64) };
+                std::mem::forget(guard);
+                let posted = posted?;
                 if let Some(held) = held {
                     *held = None;
                 }
@@ -250,6 +254,15 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
             },
         );
         stage.unwrap_or_else(|status| Stage::Over(failure(status)))
+    }
+}
+
+/// A panic in the engine would free a buffer that nothing has taken back from it.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
     }
 }
 

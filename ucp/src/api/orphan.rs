@@ -1,13 +1,43 @@
-//! The buffer of a request that nobody waits for.
+//! Holders of buffers that the engine points into.
 
 // Erases the buffer's type without a box, so that a detached send allocates nothing.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+/// A buffer that can move without claiming its bytes for itself, as moving a `Box` would.
+pub(super) struct Aliased<B>(MaybeUninit<B>);
+
+impl<B> Aliased<B> {
+    #[inline(always)]
+    pub fn new(buffer: B) -> Self {
+        Self(MaybeUninit::new(buffer))
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self) -> &mut B {
+        // SAFETY: it holds a value from `new` on.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline(always)]
+    pub fn into_inner(self) -> B {
+        // SAFETY: the same, and it is not dropped.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Aliased<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: it holds a value from `new` on.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
 
 type Room = MaybeUninit<[usize; 4]>;
 
-/// Keeps a value only in order to drop it later.
+/// Keeps the buffer of a request that nobody waits for, only in order to drop it later.
 pub(super) struct Orphan {
     room: Room,
     drop: unsafe fn(&mut Room),

@@ -9,7 +9,7 @@ use std::{fmt, thread};
 use ucs::{Error, Status};
 
 use super::handle::{Handle, Mode, Single};
-use super::orphan::Orphan;
+use super::orphan::{Aliased, Orphan};
 use super::slots::Owner;
 use super::state::State;
 use super::task::Ticket;
@@ -224,13 +224,13 @@ impl<M: Mode> Pending<M> {
 /// Dropping it cancels the operation, and the worker frees the buffer once that is safe.
 /// Forgetting it leaks the buffer.
 #[must_use = "dropping a request cancels it: `wait` for it, `.await` it or `detach` it"]
-pub struct Request<B: Send + 'static = (), M: Mode = Single>(Option<(Stage<M>, B)>);
+pub struct Request<B: Send + 'static = (), M: Mode = Single>(Option<(Stage<M>, Aliased<B>)>);
 
 const FINISHED: &str = "this request has already given its result";
 
 impl<B: Send + 'static, M: Mode> Request<B, M> {
     #[inline]
-    pub(super) fn new(stage: Stage<M>, buffer: B) -> Self {
+    pub(super) fn new(stage: Stage<M>, buffer: Aliased<B>) -> Self {
         Self(Some((stage, buffer)))
     }
 
@@ -246,8 +246,8 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     #[inline(always)]
     fn finish(&mut self) -> Completion<B> {
         match self.0.take().expect(FINISHED) {
-            (Stage::Over(outcome), buffer) => completion(outcome, buffer),
-            (Stage::Pending(pending), buffer) => completion(pending.retire(), buffer),
+            (Stage::Over(outcome), buffer) => completion(outcome, buffer.into_inner()),
+            (Stage::Pending(pending), buffer) => completion(pending.retire(), buffer.into_inner()),
         }
     }
 

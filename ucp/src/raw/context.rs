@@ -1,6 +1,9 @@
 //! What the workers of a process share: settings, opened transports and mapped regions.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use zerocopy::IntoBytes;
 
 use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
@@ -9,7 +12,11 @@ use uct::registry::{COMPONENTS, for_sockets, is_opt_in};
 use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, Shortcut};
 
 use super::config::{ProtocolConfig, tables};
-use super::region::Regions;
+use super::key::KeyFields;
+use super::region::{Mapping, Regions};
+
+/// Those of this process.
+static CONTEXTS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
 
 /// A transport of this build.
 pub struct Transport {
@@ -58,7 +65,7 @@ impl Context {
             .filter_map(|transport| transport.domain.clone().ok());
         let shortcuts = (domains.clone()).filter_map(|domain| Some((domain.shortcut()?, domain)));
         let devices = domains.filter(|domain| domain.device_memory() != MemoryTypes::NONE);
-        Ok(Arc::new(Self {
+        let context = Arc::new(Self {
             id: u64::from_ne_bytes(uct::Worker::random()?),
             pool,
             regions: Regions::default(),
@@ -68,7 +75,21 @@ impl Context {
             config,
             settings,
             transports,
-        }))
+        });
+        let mut all = CONTEXTS.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&context));
+        Ok(context)
+    }
+
+    /// The region of this process that has exactly these fields.
+    pub(super) fn find_region(fields: &KeyFields) -> Option<Arc<Mapping>> {
+        let all = CONTEXTS.lock().clone();
+        let owner = all
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|it| it.id == fields.context)?;
+        (owner.regions.find(fields.slot)).filter(|it| it.fields.as_bytes() == fields.as_bytes())
     }
 
     /// The settings that it was made with.

@@ -397,6 +397,11 @@ impl Context {
     /// `source` must be readable and `target` writable for `len` bytes, without overlap.
     pub unsafe fn copy(&self, target: usize, source: usize, len: usize) -> Result<(), Status> {
         let memory = self.classify(target).max(self.classify(source));
+        if memory == MemoryType::Host {
+            // SAFETY: the caller's promise.
+            unsafe { copy_unseen(target, source, len) };
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
         unsafe { self.copy_as(memory, target, source, len) }
     }
@@ -422,4 +427,20 @@ impl Context {
         }
         Ok(())
     }
+}
+
+/// Copies in foreign code that the compiler cannot look into. So other threads may write the bytes
+/// meanwhile, as other processes and devices may, and only their values are in doubt.
+///
+/// # Safety
+/// As for [`Context::copy`].
+unsafe fn copy_unseen(target: usize, source: usize, len: usize) {
+    use std::ffi::c_void;
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    unsafe extern "C" {
+        fn memmove(target: *mut c_void, source: *const c_void, len: usize) -> *mut c_void;
+    }
+    static COPY: Copy = memmove;
+    // SAFETY: the caller's promise.
+    unsafe { ptr::read_volatile(&raw const COPY)(target as _, source as _, len) };
 }

@@ -300,7 +300,7 @@ impl Engine {
                 let Some(key) = self.core.busy.pop_front() else {
                     break;
                 };
-                if self.feed_rails(key) | self.pump(key) {
+                if self.serve(key) {
                     self.core.busy.push_back(key);
                 } else if let Some(endpoint) = self.core.endpoints.get_mut(key) {
                     endpoint.listed_busy = false;
@@ -311,6 +311,18 @@ impl Engine {
             }
         }
         self.push_answers();
+    }
+
+    /// Gives an endpoint's rails and its message lane what they can take. Either may make work for
+    /// the other. Returns whether some is left.
+    #[inline]
+    fn serve(&mut self, key: Key) -> bool {
+        loop {
+            let (waits, blocked) = (self.feed_rails(key), self.pump(key));
+            if waits || !self.core.has_stripes(key) {
+                return waits || blocked;
+            }
+        }
     }
 
     pub(super) fn push_answers(&mut self) {

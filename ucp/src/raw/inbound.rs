@@ -251,7 +251,9 @@ impl Core {
             Some((key, request)) => {
                 match &mut request.op {
                     Op::Access(access)
-                        if matches!(access.verb, Verb::Get) && request.step != Step::Copying => {}
+                        if matches!(access.verb, Verb::Get)
+                            && access.next > 0
+                            && request.step != Step::Copying => {}
                     Op::Receive(receive)
                         if request.step == Step::Awaiting && len == request.outcome.len as u64 =>
                     {

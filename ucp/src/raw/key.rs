@@ -96,6 +96,9 @@ struct Unpacked {
     ledger: Option<Arc<SharedMemory>>,
     /// The region itself. It is at least `fields.len` long, and page-aligned like `fields.address`.
     mapped: Option<SharedMemory>,
+    /// The region, if it is in this process. That keeps memory that we allocated from being freed
+    /// under a copy.
+    own: Option<Arc<region::Mapping>>,
     transports: Vec<(u32, Vec<u8>)>,
     cards: CardKeys,
 }
@@ -160,6 +163,7 @@ impl Engine {
             memory,
             ledger,
             mapped,
+            own: Context::find_region(&fields),
             transports,
             cards: CardKeys::unpack(&entries),
         })))
@@ -197,6 +201,10 @@ impl RemoteKey {
     #[inline]
     pub(super) fn is_mapped(&self) -> bool {
         self.0.mapped.is_some()
+    }
+
+    pub(super) fn is_of_this_process(&self) -> bool {
+        self.0.own.is_some()
     }
 
     #[inline(always)]

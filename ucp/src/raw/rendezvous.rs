@@ -368,6 +368,14 @@ impl Core {
             return;
         };
         record(offered);
+        // Whatever the peer says, our own copy ends first. That comes here again.
+        if self
+            .requests
+            .get(key)
+            .is_some_and(|it| it.step == Step::Copying)
+        {
+            return;
+        }
         let board = &endpoint.their_board;
         if offered.retracted {
             self.discard(held);

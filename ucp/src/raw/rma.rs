@@ -329,10 +329,15 @@ impl Engine {
                 remote_key.for_transport(endpoint.lanes.get(lane)?.code)?,
             ))
         });
-        let Some((lane, remote_key)) = lane else {
+        let Some((lane, lane_key)) = lane else {
             return false;
         };
-        match self.copy_blocks(to, lane, key, verb.direction(), block, remote_key) {
+        // A key names its own ledger, so for our own memory that proves nothing.
+        if !remote_key.is_of_this_process() && self.check_neighbour(to, self.net.process()).is_ok()
+        {
+            return false;
+        }
+        match self.copy_blocks(to, lane, key, verb.direction(), block, lane_key) {
             Ok(Sent::Queued) => self.core.requests[key].step = Step::Copying,
             Ok(_) => self.core.accessed(to, key, Ok(())),
             Err(_) => return false,

@@ -34,6 +34,8 @@ pub(super) struct Stream {
     /// Whether we have asked the throttled peer for more since bytes last came.
     asked: bool,
     reported: bool,
+    /// Whether the caller takes chunks as they are, and so has nothing to gain from gathering.
+    takes: bool,
 }
 
 impl Stream {
@@ -134,11 +136,14 @@ impl Engine {
         })
     }
 
-    /// The next chunk that arrived, which must go to `release`.
+    /// The next chunk that arrived, which must go to `release`. Of equal sends, it holds at most
+    /// one: `ucx_perftest` counts on that.
     pub fn stream_take(&mut self, from: EndpointId) -> Result<Option<(Held, Iov)>, Status> {
         let core = &mut self.core;
         let endpoint = core.endpoints.get_mut(from.0).ok_or(Status::Closed)?;
-        if let Some(key) = endpoint.stream.chunks.pop_front() {
+        endpoint.stream.takes = true;
+        if let Some(&first) = endpoint.stream.chunks.front() {
+            let key = core.split_chunk(from.0, first)?;
             return Ok(Some((Held(key), core.held[key].expose(key).0)));
         }
         if endpoint.throttling {
@@ -175,6 +180,34 @@ impl Core {
         let len = request.cursor.left().min(limit);
         endpoint.stream.wanted = endpoint.stream.wanted.saturating_sub(len);
         endpoint.start(key, id::STREAM, len as u64, &[], len);
+    }
+
+    /// Takes the first chunk off the stream, or a copy of the first piece that it has gathered.
+    fn split_chunk(&mut self, from: Key, first: Key) -> Result<Key, Status> {
+        let len = self.held[first].word as usize;
+        if len >= self.held[first].len {
+            self.endpoints[from].stream.chunks.pop_front();
+            return Ok(first);
+        }
+        let mut piece = [0; CHUNK];
+        piece[..len].copy_from_slice(&self.held[first].bytes()[..len]);
+        let key = self.hold_chunk(from, &piece[..len], len)?;
+        self.held[first].skip(len);
+        Ok(key)
+    }
+
+    /// A chunk's word is the length of its first piece.
+    fn hold_chunk(&mut self, from: Key, bytes: &[u8], room: usize) -> Result<Key, Status> {
+        let envelope = Envelope {
+            from,
+            word: bytes.len() as u64,
+            len: bytes.len(),
+            ack: 0,
+            place: Place::Claimed,
+        };
+        let chunk = self.hold(envelope, Source::Eager(0), room, None)?;
+        self.held[chunk].fill(bytes);
+        Ok(chunk)
     }
 
     /// Why no more bytes will come, if so.
@@ -283,15 +316,12 @@ impl Core {
             self.report_readable(from);
             return Ok(());
         }
-        let envelope = Envelope {
-            from,
-            word: 0,
-            len: bytes.len(),
-            ack: 0,
-            place: Place::Claimed,
+        let least = if self.endpoints[from].stream.takes {
+            0
+        } else {
+            CHUNK
         };
-        let chunk = self.hold(envelope, Source::Eager(0), bytes.len().max(CHUNK), None)?;
-        self.held[chunk].fill(bytes);
+        let chunk = self.hold_chunk(from, bytes, bytes.len().max(least))?;
         self.endpoints[from].stream.chunks.push_back(chunk);
         self.report_readable(from);
         Ok(())

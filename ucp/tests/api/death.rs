@@ -138,7 +138,13 @@ fn a_death_at_any_moment_delivers_no_half_message(route: Route) {
     }
     // One worker survives them all.
     let mut rng = Rng::with_seed(route.seed());
-    for _ in 0..12 {
+    // Without a card, it takes seconds to notice each.
+    let deaths = if route.is_rdma() && !route.has_cards() {
+        3
+    } else {
+        12
+    };
+    for _ in 0..deaths {
         let mut child = Child::spawn(&worker.address());
         let endpoint = worker.connect(&child.address).unwrap();
         let moment = Instant::now() + Duration::from_micros(random_size(&mut rng, 16) as u64);

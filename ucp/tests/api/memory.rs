@@ -7,6 +7,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::task::{Context, Waker};
 use std::{fs, pin::Pin};
 
@@ -26,13 +27,14 @@ struct Counting;
 static ALLOCATOR: Counting = Counting;
 
 thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-    static LIVE_BYTES: Cell<isize> = const { Cell::new(0) };
+static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
+/// Of all threads, since one may free what another has allocated.
+static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
 
 fn count(allocations: u64, bytes: isize) {
     ALLOCATIONS.set(ALLOCATIONS.get() + allocations);
-    LIVE_BYTES.set(LIVE_BYTES.get() + bytes);
+    LIVE_BYTES.fetch_add(bytes, Relaxed);
 }
 
 // SAFETY: every call passes to the system's allocator unchanged.
@@ -83,8 +85,8 @@ pub fn descriptors() -> usize {
 /// to pass without an allocation.
 #[track_caller]
 fn assert_steady(what: &str, len: usize, mut round: impl FnMut()) {
-    let mut counts = Vec::with_capacity(6);
-    for _ in 0..6 {
+    let mut counts = Vec::with_capacity(12);
+    for _ in 0..12 {
         let before = ALLOCATIONS.get();
         (0..scaled(if len > 100_000 { 20 } else { 200 })).for_each(|_| round());
         match ALLOCATIONS.get() - before {
@@ -197,8 +199,8 @@ fn closed_workers_leave_nothing_behind(route: Route) {
             pair.until(|| pair.b.probe(2).now().is_some());
         };
         cycle();
-        let before = (descriptors(), LIVE_BYTES.get());
+        let before = (descriptors(), LIVE_BYTES.load(Relaxed));
         (0..10).for_each(|_| cycle());
-        assert_eq!((descriptors(), LIVE_BYTES.get()), before);
+        assert_eq!((descriptors(), LIVE_BYTES.load(Relaxed)), before);
     });
 }

@@ -22,9 +22,13 @@ on_routes!(
     a_forked_child_does_not_hide_its_parents_death,
     a_forked_child_tidies_up_and_opens_its_own_context,
 );
+// A card reads on while its owner is stopped, and datagrams take a stopped peer for dead.
+on_routes!(
+    [cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6]
+    a_worker_is_dropped_while_its_peer_is_stopped
+);
 between_workers!(
     an_exit_loses_no_completed_send_to_a_late_receiver,
-    a_worker_is_dropped_while_its_peer_is_stopped,
     signals_are_left_alone,
     running_out_of_descriptors_is_an_error_and_no_more,
     running_out_of_memory_is_an_error_and_no_more,
@@ -192,11 +196,12 @@ fn running_out_of_descriptors_is_an_error_and_no_more(route: Route) {
             let mut hoard: Vec<File> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
             let errors = [
                 Worker::new(context).err(),
-                pair.a.connect(&address).err(),
                 pair.a.listen(route.socket()).err(),
                 context.allocate(8, MemoryType::Host, Access::Read).err(),
             ];
-            for error in errors.map(Option::unwrap) {
+            // A queue pair takes no descriptor.
+            let connection = (!route.is_rdma()).then(|| pair.a.connect(&address).err());
+            for error in errors.into_iter().chain(connection).map(Option::unwrap) {
                 assert!(error.to_string().contains("ulimit -n"), "{error}");
             }
             pair.exchange(1 << 20);

@@ -15,7 +15,11 @@ on_every_route!(
     sleepers_on_the_descriptor_miss_no_message,
     blocking_calls_wake_from_their_sleep,
     an_operation_started_after_arming_wakes_the_descriptor,
-    idle_waiters_use_under_one_percent_of_a_core,
+);
+// The stand-in's card is a thread that polls, and the guest's time is emulated.
+on_routes!(
+    [to_self = ToSelf, cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6]
+    idle_waiters_use_under_one_percent_of_a_core
 );
 once!(no_signal_is_lost, a_wait_times_out);
 

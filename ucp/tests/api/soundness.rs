@@ -19,7 +19,9 @@ on_every_route!(
 );
 once!(
     a_handler_drops_its_own_worker,
-    a_datatype_that_uses_the_worker_fails
+    a_datatype_that_uses_the_worker_fails,
+    a_datatypes_panic_is_contained_even_if_its_payload_panics,
+    a_forged_key_reaches_nothing_in_this_process,
 );
 
 const LEN: usize = 4 << 20;
@@ -168,4 +170,47 @@ fn a_handler_drops_its_own_worker() {
     (0..2).for_each(|_| endpoint.send_active(1, &[], "last").start().detach());
     assert_eq!(status(never.wait()), Err(Status::Canceled));
     assert_eq!(Rc::strong_count(&owner), 1);
+}
+
+/// A region stands in for the ledger, with a record of memory that was never offered.
+fn a_forged_key_reaches_nothing_in_this_process() {
+    let pair = Pair::new(Route::ToSelf);
+    let (region, _) = pair.region(4096, Access::ReadWrite);
+    let victim = vec![0_u8; 64 << 10];
+    let record = [7, victim.as_ptr() as u64, victim.len() as u64, 3].map(u64::to_ne_bytes);
+    region.write(0, record.as_flattened()).unwrap();
+
+    let real = region.key();
+    let handle = real.windows(7).position(|it| it == b".memory").unwrap() + 7;
+    let handle = &real[handle..][..1 + usize::from(real[handle])];
+    let rest = [0, 0, 0, 0, 0, 0, 3, 0];
+    let fields = [&real[..16], record[..3].as_flattened(), &rest].concat();
+    let mut forged = [&fields[..], b"\x07.ledger", handle, b"\x04self\0"].concat();
+    forged[4] = forged.len() as u8;
+
+    let key = pair.ab.unpack_key(&forged).unwrap();
+    let put = pair.ab.put(vec![1; victim.len()], &key, 0).start();
+    let verdict = status(pair.finish(put)).and(status(pair.finish(pair.ab.flush().start())));
+    assert_eq!(verdict, Err(Status::InvalidKey));
+    assert!(std::hint::black_box(victim).iter().all(|&byte| byte == 0));
+}
+
+fn a_datatypes_panic_is_contained_even_if_its_payload_panics() {
+    struct Bomb;
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("the payload was dropped");
+        }
+    }
+
+    let (pair, mut armed) = (Pair::new(Route::Shm), true);
+    let once = move || {
+        if mem::take(&mut armed) {
+            std::panic::panic_any(Bomb);
+        }
+    };
+    let sent = pair.ab.send(1, Packed::new(Meddler(once, true))).blocking();
+    assert_eq!(status(sent), Err(Status::InvalidParam));
+    pair.exchange(8);
 }

@@ -18,8 +18,8 @@ use crate::{Error, Result, Status};
 const RING: u64 = 4096;
 /// How often to give way to a thread that is unmapping, before doing without the cache.
 const PATIENCE: usize = 64;
-/// Before this release, `fork` could part a process from its pinned pages without a report.
-const FIRST_KERNEL: [u32; 2] = [5, 13];
+/// Before this release, the kernel forgot one thread's unmapping when another's was reported.
+const FIRST_KERNEL: [u32; 2] = [5, 15];
 
 pub(super) struct Monitor {
     userfault: Userfault,
@@ -50,7 +50,7 @@ impl Monitor {
             .split(['.', '-'])
             .map_while(|it| it.parse::<u32>().ok());
         if numbers.lt(FIRST_KERNEL) {
-            let text = format!("Linux {release} is older than 5.13");
+            let text = format!("Linux {release} is older than 5.15");
             return Err(Error::new(Status::Unsupported, text));
         }
         let failed = |cause| Error::os("use userfaultfd", cause);
@@ -130,7 +130,14 @@ impl Monitor {
         let mut next = range.start;
         while next < range.end {
             match maps::anonymous(next) {
-                Some(mapping) if self.userfault.register(&mapping).is_ok() => next = mapping.end,
+                // A hole that was made just before the registration would stay unwatched.
+                Some(mapping)
+                    if self.userfault.register(&mapping).is_ok()
+                        && maps::anonymous(next)
+                            .is_some_and(|now| super::contains(&now, &mapping)) =>
+                {
+                    next = mapping.end
+                }
                 _ => return false,
             }
         }

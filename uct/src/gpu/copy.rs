@@ -188,6 +188,10 @@ impl CopyIface {
 }
 
 impl Iface for CopyIface {
+    fn process(&self, _link: Link) -> Option<u32> {
+        Some(self.links.process)
+    }
+
     fn attr(&self) -> Attr {
         let remote_memory = self.gpu.vendor.memory_types();
         Attr {

@@ -7,13 +7,18 @@ use crate::Link;
 
 pub struct OwnLinks {
     worker: u64,
+    pub process: u32,
     links: Slab<()>,
 }
 
 impl OwnLinks {
     pub fn new(worker: u64) -> Self {
         let links = Slab::new();
-        Self { worker, links }
+        Self {
+            worker,
+            process: std::process::id(),
+            links,
+        }
     }
 
     pub fn address(&self) -> Vec<u8> {

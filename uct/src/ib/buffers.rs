@@ -15,6 +15,7 @@ use ucs::{Error, Result, Status};
 use super::device::{Device, Region, insist};
 use super::queue::{Remote, Span};
 use super::sys;
+use crate::private::PrivateRange;
 
 /// The most buffers that are registered at once.
 const CHUNK: usize = 64;
@@ -28,6 +29,8 @@ pub type Slot = u32;
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// Gives a forked child zeros in its place, as that may still send on an inherited link.
+    private: Option<PrivateRange>,
 }
 
 // SAFETY: it is plain memory that this value owns.
@@ -36,6 +39,7 @@ unsafe impl Send for Mapping {}
 impl Drop for Mapping {
     fn drop(&mut self) {
         MAPPED.fetch_sub(self.len, Relaxed);
+        self.private = None;
         // SAFETY: it was mapped with this length, and no reference into it is left.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
@@ -122,7 +126,14 @@ impl Buffers {
                     .map_err(|cause| Error::os("map buffers", cause))?;
             MAPPED.fetch_add(len, Relaxed);
             let start = NonNull::new(raw.cast()).expect("mappings are never at address 0");
-            let (mapping, address) = (Mapping { start, len }, raw.expose_provenance());
+            let address = raw.expose_provenance();
+            // SAFETY: the mapping ends it first, and a card may change these bytes anyway.
+            let private = Some(unsafe { PrivateRange::new(address, len) });
+            let mapping = Mapping {
+                start,
+                len,
+                private,
+            };
             // SAFETY: the mapping is ours, outlives the region, and no peer may write it. Keeping
             // it from children spares it the copy-on-write that old kernels would do after a fork.
             let region = unsafe {

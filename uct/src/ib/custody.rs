@@ -246,11 +246,21 @@ macro_rules! forward {
 
 #[warn(clippy::missing_trait_methods)]
 impl<W: Ward> Iface for Guarded<W> {
+    /// The visitor runs outside the call, since it could make another.
+    fn count(&self, visitor: &mut dyn FnMut(&'static str, u64)) {
+        let mut counters = Vec::new();
+        self.enter()
+            .count(&mut |name, value| counters.push((name, value)));
+        counters
+            .into_iter()
+            .for_each(|(name, value)| visitor(name, value));
+    }
+
     forward! {
         fn attr(&self) -> Attr;
         fn address(&self) -> Vec<u8>;
         fn reach(&self, address: &[u8]) -> Result<Cost>;
-        fn count(&self, visitor: &mut dyn FnMut(&'static str, u64)) -> ();
+
         fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)>;
         fn process(&self, link: Link) -> Option<u32>;
         fn is_dormant(&self) -> bool;

@@ -18,7 +18,7 @@ pub mod mlx5;
 mod objects;
 mod path;
 mod place;
-mod port;
+pub(crate) mod port;
 mod queue;
 pub mod rc;
 mod reliable;

@@ -148,10 +148,15 @@ impl Path {
             if gid.kind != remote.kind {
                 None
             } else if gid.is_infiniband() {
-                // Routers do not forward to or from the default prefix.
-                let routed = !gid.is_link_local() && !remote.is_link_local();
-                near.then_some(Closeness::Subnet)
-                    .or(routed.then_some(Closeness::Routed))
+                // Another subnet would take a router's LID, which nothing here looks up. Under the
+                // site-local prefix, bytes 4 and 5 are a floating LID and no part of the subnet.
+                let site = |it: &Gid| {
+                    it.bytes
+                        .starts_with(&[0xfe, 0xc0, 0, 0])
+                        .then(|| [it.bytes[6], it.bytes[7]])
+                };
+                (near || site(gid).is_some() && site(gid) == site(remote))
+                    .then_some(Closeness::Subnet)
             } else if gid.is_link_local() || remote.is_link_local() {
                 near.then_some(Closeness::LinkLocal)
             } else if near {
@@ -279,7 +284,7 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_needs_a_routing_header_only_between_subnets() {
+    fn infiniband_reaches_only_its_own_subnet() {
         let global = |ours, theirs| {
             choose(
                 &address(0xffff, &[(ours, IB)]),
@@ -289,7 +294,8 @@ mod tests {
             .ok()
         };
         assert_eq!(global("fe80::1", "fe80::2"), Some(false));
-        assert_eq!(global("fec0:0:0:1::1", "fec0:0:0:2::2"), Some(true));
+        assert_eq!(global("fec0:0:7:1::1", "fec0:0:8:1::2"), Some(false));
+        assert_eq!(global("fec0:0:0:1::1", "fec0:0:0:2::2"), None);
         assert_eq!(global("fe80::1", "fec0:0:0:2::2"), None);
     }
 

@@ -85,7 +85,23 @@ impl Port {
         Ok(ports)
     }
 
-    /// The same, but only the ports that `suits` a transport.
+    /// Whether a name in `UCX_NET_DEVICES` is that of an RDMA device, even one that is down.
+    pub fn is_named(settings: &Settings, pattern: &str) -> bool {
+        let fits = |name: &str| net_devices::matches(pattern, name, None);
+        let mut entries = fs::read_dir("/sys/class/infiniband")
+            .into_iter()
+            .flatten()
+            .flatten();
+        // Another library may have devices that the kernel does not.
+        let elsewhere = || {
+            let library = settings.read::<IbConfig>().ok()?.verbs_library;
+            (library != DEFAULT_LIBRARY).then(|| Verbs::load(&library, "").ok())?
+        };
+        entries.any(|entry| fits(&entry.file_name().to_string_lossy()))
+            || elsewhere().is_some_and(|verbs| !Device::open_all(&Arc::new(verbs), fits).is_empty())
+    }
+
+    /// The same as `open_all`, but only the ports that `suits` a transport.
     pub fn open_suitable(
         settings: &Settings,
         config: &IbConfig,

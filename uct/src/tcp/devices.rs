@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::fs;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use if_addrs::{IfAddr, Interface};
 use ucs::config::AllowList;
@@ -70,7 +69,12 @@ impl Device {
 }
 
 /// The addresses to use, one for each device and family: loopback first, then the fastest.
-pub fn choose(wanted: &AllowList, families: &[Family]) -> Result<Vec<Device>> {
+/// `is_rdma` knows the names that belong to other transports.
+pub fn choose(
+    wanted: &AllowList,
+    families: &[Family],
+    is_rdma: impl Fn(&str) -> bool,
+) -> Result<Vec<Device>> {
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::os("list network devices", cause))?;
     let all: Vec<Device> = all.into_iter().filter_map(Device::from_system).collect();
     if let AllowList::Only(patterns) = wanted {
@@ -121,11 +125,4 @@ fn speed(name: &str) -> Option<u16> {
     u16::try_from(megabits.div_ceil(100))
         .ok()
         .filter(|&speed| speed > 0)
-}
-
-/// Whether the pattern names a device that belongs to another transport.
-fn is_rdma(pattern: &str) -> bool {
-    let entries = Path::new("/sys/class/infiniband").read_dir();
-    let mut entries = entries.into_iter().flatten().flatten();
-    entries.any(|entry| matches(pattern, &entry.file_name().to_string_lossy(), None))
 }

@@ -54,7 +54,9 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let wanted = settings.read::<DevicesConfig>()?.net_devices;
     Ok(Arc::new(Domain {
         host: Host::this()?,
-        devices: devices::choose(&wanted, &config.af_prio)?,
+        devices: devices::choose(&wanted, &config.af_prio, |name| {
+            crate::ib::port::Port::is_named(settings, name)
+        })?,
         config,
     }))
 }

@@ -93,7 +93,10 @@ impl ProtocolBench<'_> {
         match self.role {
             _ if ping_pong || !operation.is_message() => Ok(()),
             Role::Client => self.port.hear(Patience::Brief).map(drop),
-            Role::Server => self.port.signal(0),
+            Role::Server => {
+                self.port.signal(0)?;
+                self.port.wait(|port| Ok(port.tally.sending == 0))
+            }
             Role::Alone => Ok(()),
         }
     }

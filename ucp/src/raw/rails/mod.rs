@@ -166,13 +166,9 @@ impl Engine {
     /// Hands the endpoint's stripes to its rails. Returns whether some still wait.
     #[inline]
     pub(super) fn feed_rails(&mut self, key: Key) -> bool {
-        let waits = |core: &Core| {
-            let endpoint = core.endpoints.get(key);
-            endpoint.is_some_and(|it| it.rails.iter().any(|rail| !rail.backlog.is_empty()))
-        };
-        waits(&self.core) && {
+        self.core.has_stripes(key) && {
             self.take_turns(key);
-            waits(&self.core)
+            self.core.has_stripes(key)
         }
     }
 
@@ -194,6 +190,12 @@ impl Engine {
 }
 
 impl Core {
+    #[inline]
+    pub fn has_stripes(&self, key: Key) -> bool {
+        let endpoint = self.endpoints.get(key);
+        endpoint.is_some_and(|it| it.rails.iter().any(|rail| !rail.backlog.is_empty()))
+    }
+
     fn card(&self, rail: &Rail) -> Option<Card> {
         self.ifaces[rail.iface.index()].domain.card()
     }

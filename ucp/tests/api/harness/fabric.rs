@@ -25,12 +25,11 @@ pub(super) fn start_test(is_child: bool) {
 }
 
 /// Makes up for a loss, and notices a death, sooner than the defaults do.
-const IMPATIENT: [(&str, &str); 6] = [
+const IMPATIENT: [(&str, &str); 5] = [
     ("RC_TIMEOUT", "33ms"),
     ("RC_KEEPALIVE_INTERVAL", "200ms"),
     ("RC_CONNECT_TIMEOUT", "5s"),
     ("UD_TIMEOUT", "4s"),
-    ("UD_LINGER_TIMEOUT", "3s"),
     ("CM_RETRY_COUNT", "50"),
 ];
 
@@ -62,7 +61,13 @@ pub(super) fn settings(route: Route) -> Vec<(&'static str, &'static str)> {
         _ if route.is_rdma() => on_stand_in("lo,mlx5_0:1"),
         _ => return Vec::new(),
     };
-    [&own[..], &IMPATIENT].concat()
+    // A test's own workers share a thread, so none can answer while another is dropped.
+    let linger = if super::child::is_child() {
+        "3s"
+    } else {
+        "100ms"
+    };
+    [&own[..], &IMPATIENT, &[("UD_LINGER_TIMEOUT", linger)]].concat()
 }
 
 pub(super) fn last_address() -> IpAddr {

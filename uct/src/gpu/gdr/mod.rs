@@ -197,6 +197,10 @@ impl GdrIface {
 }
 
 impl Iface for GdrIface {
+    fn process(&self, _link: Link) -> Option<u32> {
+        Some(self.links.process)
+    }
+
     fn attr(&self) -> Attr {
         Attr {
             caps: Caps::ONE_SIDED | Caps::CPU_COPIES,

@@ -167,6 +167,11 @@ impl IpcIface {
 }
 
 impl Iface for IpcIface {
+    /// Only within this process do addresses reach memory with no handle from its owner.
+    fn process(&self, link: Link) -> Option<u32> {
+        (*self.processes.get(link)? == self.domain.address.process).then(process::id)
+    }
+
     fn attr(&self) -> Attr {
         let vendor = self.domain.gpu.vendor;
         Attr {

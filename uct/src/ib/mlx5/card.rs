@@ -107,7 +107,19 @@ impl ThreadDomain {
         unsafe {
             let td = alloc_td(context, &mut 0);
             if td.is_null() {
-                return Err(device.last_error("get a doorbell register for one more worker"));
+                let cause = std::io::Error::last_os_error();
+                // Without write-combining there are only plain doorbells, which threads may share.
+                if cause.raw_os_error() == Some(libc::EOPNOTSUPP) {
+                    return Ok(Self {
+                        pd: device.pd(),
+                        td,
+                        dealloc_td,
+                        device: Arc::clone(device),
+                    });
+                }
+                // As with any shortage, the worker does without this transport.
+                let why = device.error("get a doorbell register for one more worker", cause);
+                return Err(Error::new(Status::NoMemory, why.to_string()));
             }
             let mut attr = dv::ParentAttr {
                 pd: device.pd(),
@@ -131,6 +143,9 @@ impl ThreadDomain {
 
 impl Drop for ThreadDomain {
     fn drop(&mut self) {
+        if self.td.is_null() {
+            return;
+        }
         // SAFETY: each queue pair keeps the domain alive.
         unsafe {
             if !self.pd.is_null() {

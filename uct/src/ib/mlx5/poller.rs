@@ -151,9 +151,11 @@ impl Poller {
 
     /// Ends a queue pair. The provider leaves its completions in a ring that it has handed over.
     pub fn destroy(&mut self, pair: DirectQp) {
-        let number = pair.qp.number();
-        drop(pair);
-        self.disown(number);
+        // Once reset it completes nothing more, and no new pair can have its number yet.
+        let _ = pair
+            .qp
+            .modify(crate::ib::sys::QPS_RESET, Default::default(), 0);
+        self.disown(pair.qp.number());
     }
 
     /// Makes the waiting completions of a queue pair name none.

@@ -108,11 +108,13 @@ impl Receiver {
                 continue;
             }
             let slot = wc.wr_id as Slot;
-            // A receive fails only with its pair, whose owner finds that out by sending.
             if wc.status == sys::WC_SUCCESS {
                 // SAFETY: the receive is over, and the buffer is posted again only below.
                 let bytes = unsafe { self.buffers.bytes(slot) };
                 handle(Completion::Received(wc, &bytes[..wc.byte_len as usize]));
+            } else if let Target::Own(_) = self.target {
+                // The pair has failed. A link finds that out by sending, but this may only answer.
+                handle(Completion::Sent(0, outcome(wc.status)));
             }
             self.idle.push(slot);
         }

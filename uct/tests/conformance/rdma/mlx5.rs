@@ -242,3 +242,15 @@ fn losses_and_errors_are_made_up_for(subject: &Subject) {
     }
     assert_eq!(counts().failures, 10);
 }
+
+#[test]
+#[ignore = "needs the headers of libibverbs-dev"]
+fn stand_in_a_host_without_write_combining_rings_plain_doorbells() {
+    in_own_process(&["STAND_IN_NO_WRITE_COMBINING=y"], || {
+        for name in ["rc_mlx5", "dc_mlx5", "ud_mlx5"] {
+            let (mut net, near, far) = Net::pair(&stand_in(name));
+            net.exchange(near, far, &notes(300, 9000));
+        }
+        assert_eq!(counts().failures, 0);
+    });
+}

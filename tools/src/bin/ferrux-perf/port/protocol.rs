@@ -270,20 +270,21 @@ impl ProtocolPort {
         self.wait(|port| Ok(port.tally.sending == 0))
     }
 
-    /// Sends the peer 63 bits, for `hear`.
+    /// Starts to send the peer 63 bits, for `hear`. As a rendezvous, it ends only once that is called.
     pub fn signal(&mut self, word: u64) -> Result<()> {
         let endpoint = connected(&self.peer).endpoint;
         // SAFETY: no bytes are read.
         let posted = unsafe { engine!(self.tag_send(endpoint, SIGNAL | word, nothing(), SEND)) };
-        self.started(posted)?;
-        self.wait(|port| Ok(port.tally.sending == 0))
+        self.started(posted).map(drop)
     }
 
     pub fn hear(&mut self, patience: Patience) -> Result<u64> {
         // SAFETY: no bytes are written.
         let posted = unsafe { engine!(self.tag_recv(SIGNAL, SIGNAL, nothing(), HEAR)) };
         self.posted(HEAR, posted)?;
-        self.wait_with(patience, self.case.sleep, |port| Ok(port.heard.is_some()))?;
+        self.wait_with(patience, self.case.sleep, |port| {
+            Ok(port.heard.is_some() && port.tally.sending == 0)
+        })?;
         Ok(self.heard.take().unwrap_or_default())
     }
 

@@ -17,6 +17,9 @@ use crate::ib::port::Port;
 use crate::ib::queue::{Peer, Remote, Shape};
 use crate::ib::sys;
 
+/// The part numbers of Connect-IB and ConnectX-4, whose dc does not reach that of later cards.
+const FIRST_GENERATION: std::ops::RangeInclusive<u32> = 4113..=4118;
+
 #[derive(Clone)]
 pub struct Terms {
     pub options: Options,
@@ -38,6 +41,13 @@ impl Terms {
 
     /// Only making them tells whether a card, or a virtual function of one, has dynamic connections.
     pub fn check(&self, port: &Arc<Port>) -> Result<()> {
+        if FIRST_GENERATION.contains(&port.device.limits.vendor_part_id) {
+            let message = format!(
+                "{} has only the first version of dc; use rc_mlx5",
+                port.name
+            );
+            return Err(Error::new(Status::Unsupported, message));
+        }
         let least = Shape {
             receives: 1,
             completions: 1,
