@@ -37,7 +37,9 @@ class Side:
         """Returns the microseconds for each message, and the seconds for each round."""
         command = [*self.command, pattern, str(ranks), str(size), str(rounds)]
         variables = os.environ | self.variables
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            command, env=variables, capture_output=True, text=True, timeout=120, check=False
+        )
         if done.returncode != 0:
             sys.exit(f"{self.name} failed: {' '.join(command)}\n{done.stdout}{done.stderr}")
         if done.stderr.count(ANNOUNCEMENT) != ranks * self.on_ferrux:
