@@ -186,6 +186,7 @@ static bool fetch(Qp *qp)
     else if (!size || size > MAX_WQE) malformed(qp, job, BAD_SIZE);
     else if (job->opcode == MLX5_OPCODE_NOP) job->done = true;
     else if ((qp->kind != UD || ((Cq *)qp->verbs.send_cq)->direct) && is_unlucky()) reject(qp, job, faults.syndrome, INJECTED);
+    else if (job->opcode == MLX5_OPCODE_ATOMIC_FA && getenv("STAND_IN_CANNOT_ADD")) reject(qp, job, MLX5_CQE_SYNDROME_REMOTE_OP_ERR, INJECTED);
     else packet = decode(qp, job, wqe, wqe + size);
     if (!packet) return true;
 

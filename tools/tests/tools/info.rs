@@ -194,7 +194,6 @@ fn stand_in_cards_pass_the_self_test_and_a_broken_one_does_not() {
     };
     let report = on_cards("--self-test -t dc_mlx5").json();
     assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [42, 0, 0])]);
-    // No buffer fits, so that nothing that needs an interface can work.
-    let broken = on_cards("--self-test -t rc_mlx5").env("UCX_MPOOL_LIMIT", "1");
+    let broken = on_cards("--self-test -t rc_mlx5").env("STAND_IN_CANNOT_ADD", "y");
     broken.fails("checks failed");
 }

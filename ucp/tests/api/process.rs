@@ -211,8 +211,11 @@ fn running_out_of_descriptors_is_an_error_and_no_more(route: Route) {
             while Worker::new(context).is_err() {
                 hoard.pop();
             }
-            hoard.extend(iter::from_fn(|| File::open("/dev/null").ok()));
-            assert_eq!(hoard.len(), all);
+            // The thread that connects queue pairs lets go of a worker a moment later.
+            until(|| {
+                hoard.extend(iter::from_fn(|| File::open("/dev/null").ok()));
+                hoard.len() == all
+            });
         });
         let endpoint = pair.a.connect(&address).unwrap();
         pair.finish(endpoint.send(1, "again").start()).unwrap();

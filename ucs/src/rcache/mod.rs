@@ -182,7 +182,9 @@ impl<R: Any + Send + Sync> Cache<R> {
             registrations: AtomicU64::new(0),
         });
         let weak = Arc::downgrade(&shared);
-        CACHES.lock().push((shared.generation, weak));
+        let mut caches = CACHES.lock();
+        caches.retain(|(_, cache)| cache.strong_count() > 0);
+        caches.push((shared.generation, weak));
         Ok(Self(shared))
     }
 
@@ -371,6 +373,7 @@ impl<R: Send + Sync> AnyCache for Shared<R> {
 
 impl<R> Drop for Shared<R> {
     fn drop(&mut self) {
+        recent::forget(self.number);
         // The registrations that a child inherits are still its parent's.
         if self.generation != fork::generation() {
             std::mem::forget(std::mem::take(self.index.get_mut()));

@@ -48,3 +48,8 @@ pub(super) fn note<R: Any + Send + Sync>(cache: u64, start: usize, entry: &Arc<E
         recent.insert((cache, range.start), (range.end, weak));
     });
 }
+
+/// Lets go of a cache that has ended. Other threads do when their index fills.
+pub(super) fn forget(cache: u64) {
+    let _ = RECENT.try_with(|recent| recent.borrow_mut().retain(|key, _| key.0 != cache));
+}

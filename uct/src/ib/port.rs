@@ -39,7 +39,7 @@ pub struct Port {
     pub gids: Vec<LocalGid>,
     /// From the thread that opened it.
     pub distance: Distance,
-    fixed: Fixed,
+    pub fixed: Fixed,
 }
 
 fn missing(why: impl Into<String>) -> Error {

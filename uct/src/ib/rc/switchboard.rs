@@ -211,7 +211,7 @@ impl<M: Maker> Operator<M> {
             secret: Secret::default(),
             end: End::default(),
             switchboard: self.post.number().into(),
-            port: self.port.address().fixed,
+            port: self.port.fixed,
             from: path.local,
             to: path.remote,
         }

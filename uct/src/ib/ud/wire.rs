@@ -147,7 +147,7 @@ impl<Q: Datagrams> Post for UdWire<Q> {
     fn return_place(&self, route: Route) -> Place {
         let path = &self.paths[route.destination as usize];
         zerocopy::transmute!(Whereabouts {
-            fixed: self.port.address().fixed,
+            fixed: self.port.fixed,
             gid: path.local,
             peer_gid: path.remote,
             numbers: self.numbers(),

@@ -103,7 +103,7 @@ impl Terms {
 
 /// Whether the port's initiators and the peer's target understand each other.
 pub fn check_path(port: &Port, peer: &PortAddress, path: &Path) -> Result<()> {
-    let why = if port.address().fixed.mtu != peer.fixed.mtu {
+    let why = if port.fixed.mtu != peer.fixed.mtu {
         "the same packet size at both ends; set UCX_IB_PATH_MTU"
     } else if path.local != port.gids[0].gid || path.remote != peer.gids[0] {
         "a route between the two ports' first GIDs; set UCX_IB_GID_INDEX"
