@@ -119,6 +119,19 @@ fn gpu_memory_goes_both_ways() {
 }
 
 #[test]
+#[ignore = "needs the headers of libibverbs-dev"]
+fn transport_tests_run_on_stand_in_cards() {
+    for transport in ["rc_verbs", "ud_verbs", "rc_mlx5", "DC", "ud_x"] {
+        let tool = verified(&format!(
+            "-l -t am_bw -x {transport} -d mlx5_0:1 --sweep 8,4k"
+        ));
+        let library = |tool: Tool, key| tool.env(key, mlx5_tests::library());
+        let rows = results(mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(tool, library));
+        assert_eq!(column(&rows, "size"), [8, 4096]);
+    }
+}
+
+#[test]
 fn transport_tests_deliver_every_byte() {
     for (peer, transport) in [
         ("--local", "posix -d memory"),

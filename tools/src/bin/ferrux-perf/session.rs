@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use ucp::raw::Context;
 use ucs::config::Settings;
 use uct::MemoryType;
+use uct::registry::{COMPONENTS, is_opt_in};
 
 use crate::bench::{Course, Gate};
 use crate::case::{Case, Layer, Role};
@@ -38,8 +39,11 @@ impl Session<'_> {
         case.check()?;
         self.check_memory(case)?;
         let mut settings = self.settings.clone();
-        if case.transport.is_some() {
-            settings.set("TLS", "all");
+        if let Some(name) = &case.transport {
+            let name = name.trim().to_lowercase();
+            let mut opt_in = COMPONENTS.iter().filter(|it| is_opt_in(it));
+            let must_be_named = opt_in.any(|it| it.name == name || it.aliases.contains(&&*name));
+            settings.set("TLS", if must_be_named { &name } else { "all" });
         }
         if let Some(gpu) = &case.gpu {
             gpu.configure(&mut settings);
