@@ -96,6 +96,7 @@ impl Subject {
         Self { death, ..self }
             .with("RC_TIMEOUT", "33ms")
             .with("RC_KEEPALIVE_INTERVAL", "200ms")
+            .with("RC_STALL_TIMEOUT", "5s")
             .with("UD_TIMEOUT", "5s")
             .with("CM_TIMEOUT", "100ms")
             .with("CM_RETRY_COUNT", "100")

@@ -139,7 +139,8 @@ fn a_death_at_any_moment_delivers_no_half_message(route: Route) {
     // One worker survives them all.
     let mut rng = Rng::with_seed(route.seed());
     // Without a card, it takes seconds to notice each.
-    let deaths = if route.is_rdma() && !route.has_cards() {
+    let is_soft = matches!(route, Route::Rc(Fabric::Guest));
+    let deaths = if is_soft || (route.is_rdma() && !route.has_cards()) {
         3
     } else {
         12
@@ -213,6 +214,7 @@ fn a_death_wakes_a_sleeper(route: Route) {
     }
     let mut child = Child::spawn(&worker.address());
     let endpoint = worker.connect(&child.address).unwrap();
+    endpoint.send(1, "hello").start().detach();
     endpoint.flush().blocking().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {

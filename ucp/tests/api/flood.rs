@@ -15,10 +15,13 @@ on_every_route!(
 
 const CAP: Settings = &[("MAX_UNEXPECTED", "1m")];
 const LEN: usize = 4000;
-/// 80 MB in all.
-const COUNT: u64 = 20_000;
 /// The cap, what is on its way when the cap is reached, and both ends' records of each message.
 const ALLOWANCE: usize = 32 << 20;
+
+/// 80 MB in all.
+fn count() -> u64 {
+    scaled(20_000)
+}
 
 /// A few payloads to share, so that the sender's own memory does not count.
 fn payloads() -> impl Fn(u64) -> Arc<[u8]> {
@@ -35,17 +38,17 @@ fn assert_within_allowance(before: usize) {
 fn tagged_payloads_stay_under_the_cap_and_the_last_comes_first(route: Route) {
     alone(|| {
         let (pair, payload, before) = (Pair::with(route, CAP), payloads(), resident());
-        let sends: Vec<_> = (0..COUNT)
+        let sends: Vec<_> = (0..count())
             .map(|tag| pair.ab.send(tag, payload(tag)).start())
             .collect();
-        pair.until(|| pair.b.probe(COUNT - 1).now().is_some());
+        pair.until(|| pair.b.probe(count() - 1).now().is_some());
         assert_within_allowance(before);
         assert!(
-            !sends[COUNT as usize - 1].is_done(),
+            !sends[count() as usize - 1].is_done(),
             "the sender was not held back"
         );
 
-        for tag in [COUNT - 1].into_iter().chain(0..COUNT - 1) {
+        for tag in [count() - 1].into_iter().chain(0..count() - 1) {
             let got = pair.finish(pair.b.recv(tag, vec![0; LEN]).start()).unwrap();
             assert_same(got.bytes(), &payload(tag));
         }
@@ -66,13 +69,13 @@ fn active_payloads_stay_under_the_cap(route: Route) {
         let kept = inbox.clone();
         pair.b
             .on_active(1, move |_, message| kept.borrow_mut().push(message));
-        (0..COUNT).for_each(|number| {
+        (0..count()).for_each(|number| {
             pair.ab
                 .send_active(1, &[], payload(number))
                 .start()
                 .detach()
         });
-        pair.until(|| inbox.borrow().len() == COUNT as usize);
+        pair.until(|| inbox.borrow().len() == count() as usize);
         assert_within_allowance(before);
         for (number, message) in (0..).zip(inbox.take()) {
             let got = pair.finish(message.recv(vec![0; LEN]).start()).unwrap();
@@ -84,10 +87,10 @@ fn active_payloads_stay_under_the_cap(route: Route) {
 fn stream_bytes_stay_under_the_cap(route: Route) {
     alone(|| {
         let (pair, payload, before) = (Pair::with(route, CAP), payloads(), resident());
-        (0..COUNT).for_each(|number| pair.ab.stream_send(payload(number)).start().detach());
+        (0..count()).for_each(|number| pair.ab.stream_send(payload(number)).start().detach());
         pair.settle();
         assert_within_allowance(before);
-        for number in 0..COUNT {
+        for number in 0..count() {
             let got = pair
                 .finish(pair.ba.stream_recv_exact(vec![0; LEN]).start())
                 .unwrap();

@@ -25,10 +25,11 @@ pub(super) fn start_test(is_child: bool) {
 }
 
 /// Makes up for a loss, and notices a death, sooner than the defaults do.
-const IMPATIENT: [(&str, &str); 5] = [
+const IMPATIENT: [(&str, &str); 6] = [
     ("RC_TIMEOUT", "33ms"),
     ("RC_KEEPALIVE_INTERVAL", "200ms"),
     ("RC_CONNECT_TIMEOUT", "5s"),
+    ("RC_STALL_TIMEOUT", "4s"),
     ("UD_TIMEOUT", "4s"),
     ("CM_RETRY_COUNT", "50"),
 ];

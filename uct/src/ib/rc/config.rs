@@ -25,6 +25,9 @@ ucs::config_table! {
         TIMEOUT => timeout: Time = "1s",
         /// How often it sends again before the link fails.
         RETRY_COUNT => retry_count: UpTo<7> = "7",
+        /// Soft-RoCE takes a count of 7 as endless. Its link fails once nothing has completed for
+        /// this long.
+        STALL_TIMEOUT => stall_timeout: Time = "10s",
         /// How long a peer's card waits after it found no receive buffer here.
         RNR_TIMEOUT => rnr_timeout: Time = "1ms",
         /// How often a card tries again after that. With 7 it never gives up.
@@ -88,6 +91,14 @@ impl RcConfig {
 
     pub fn keepalive(&self) -> Duration {
         bounded(self.keepalive_interval).max(Duration::from_millis(1))
+    }
+
+    /// How long a link may complete nothing, if the device itself would never give up. A lower
+    /// count is no remedy there, since Soft-RoCE also counts retries that make headway.
+    pub fn stall_limit(&self, limits: &sys::DeviceAttr) -> Option<Duration> {
+        const SOFT_ROCE: u32 = 0xff_ffff;
+        let is_endless = limits.vendor_id == SOFT_ROCE && self.retry_count.byte() == 7;
+        is_endless.then(|| bounded(self.stall_timeout))
     }
 
     pub fn patience(&self) -> Duration {

@@ -49,6 +49,8 @@ pub struct Connection<P> {
     pub stage: Stage,
     /// Whether the peer's card has shown itself since the last round of keep-alive.
     pub heard: bool,
+    /// The rounds of keep-alive in a row that it has not, while a completion was due.
+    pub silent_rounds: u32,
     pub must_probe: bool,
     /// Whether it is on the list of chores.
     pub listed: bool,
@@ -66,6 +68,7 @@ impl<P> Connection<P> {
             source,
             stage,
             heard: true,
+            silent_rounds: 0,
             must_probe: false,
             listed: false,
             transfers: 0,

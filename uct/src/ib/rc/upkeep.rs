@@ -128,21 +128,42 @@ impl<Q: Queues> RcIface<Q> {
         }
     }
 
-    pub(super) fn keep_time(&mut self, now: Instant, sink: &mut dyn Sink) {
-        if now >= self.next_probes {
-            self.next_probes = now + self.domain.config.keepalive();
-            for (link, entry) in self.links.entries.iter_mut() {
-                // A link with a completion to come learns of a failure from that.
-                if let Entry::Connected(connection) = entry
-                    && !std::mem::take(&mut connection.heard)
-                    && connection.steps.is_empty()
-                {
-                    connection.must_probe = true;
-                    if !std::mem::replace(&mut connection.listed, true) {
-                        self.links.chores.push(link);
-                    }
+    /// Probes the idle links that have been silent for a round, and ends those that are stuck.
+    fn keep_alive(&mut self, now: Instant) {
+        let config = &self.domain.config;
+        let (round, limit) = (
+            config.keepalive(),
+            config.stall_limit(&self.domain.port.device.limits),
+        );
+        self.next_probes = now + round;
+        let mut stuck = Vec::new();
+        for (link, entry) in self.links.entries.iter_mut() {
+            let Entry::Connected(connection) = entry else {
+                continue;
+            };
+            if std::mem::take(&mut connection.heard) {
+                connection.silent_rounds = 0;
+            } else if connection.steps.is_empty() {
+                (connection.must_probe, connection.silent_rounds) = (true, 0);
+                if !std::mem::replace(&mut connection.listed, true) {
+                    self.links.chores.push(link);
+                }
+            } else if let Some(limit) = limit {
+                // On other devices the completion that is to come tells of a failure.
+                connection.silent_rounds += 1;
+                if round.saturating_mul(connection.silent_rounds) >= limit {
+                    stuck.push(link);
                 }
             }
+        }
+        for link in stuck {
+            self.links.doom(link, Status::PeerTimeout);
+        }
+    }
+
+    pub(super) fn keep_time(&mut self, now: Instant, sink: &mut dyn Sink) {
+        if now >= self.next_probes {
+            self.keep_alive(now);
         }
         let is_due = |this: &Self, link| this.end_of(link).is_none_or(|end| end <= now);
         if self.links.ending.iter().any(|&link| is_due(self, link)) {

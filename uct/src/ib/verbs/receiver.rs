@@ -176,6 +176,8 @@ impl Receiver {
                 };
                 match code {
                     Some(0) => slots.len(),
+                    // Soft-RoCE names no request if the pair takes none.
+                    _ if refused.is_null() => 0,
                     _ => refused.offset_from_unsigned(requests),
                 }
             };
