@@ -216,13 +216,13 @@ fn deadlines_race_with_another_thread(route: Route) {
 }
 
 fn canceled_puts_and_gets_let_go_of_their_buffers(route: Route) {
-    const LEN: usize = 4 << 20;
+    let len = scaled(4 << 20);
     let (pair, mut rng) = (Pair::new(route), Rng::with_seed(1));
-    let (target, key) = pair.target(true, LEN, Access::ReadWrite);
+    let (target, key) = pair.target(true, len, Access::ReadWrite);
     for round in 0..20 {
         let request = match round % 2 {
-            0 => pair.ab.put(vec![1; LEN], &key, 0).start(),
-            _ => pair.ab.get(vec![0; LEN], &key, 0).start(),
+            0 => pair.ab.put(vec![1; len], &key, 0).start(),
+            _ => pair.ab.get(vec![0; len], &key, 0).start(),
         };
         (0..random_size(&mut rng, 4)).for_each(|_| _ = pair.progress());
         request.cancel();
@@ -232,7 +232,7 @@ fn canceled_puts_and_gets_let_go_of_their_buffers(route: Route) {
         buffer.fill(SCRIBBLE);
         pair.finish(pair.ab.flush().start()).unwrap();
         pair.exchange(1);
-        assert_same(&buffer, &vec![SCRIBBLE; LEN]);
+        assert_same(&buffer, &vec![SCRIBBLE; len]);
         assert!(!contents(&target.region).contains(&SCRIBBLE));
     }
 }

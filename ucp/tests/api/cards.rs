@@ -31,10 +31,12 @@ on_routes!([
 on_routes!([#[ignore = "needs the headers of libibverbs-dev"] stand_in_rails = Rails(StandIn)]
     a_repeated_send_registers_nothing,
     a_transfer_outlives_its_rail,
+    a_canceled_access_ends_with_its_rail,
     what_cannot_be_locked_is_copied,
 );
 
 const LEN: usize = 1 << 20;
+const RETRY_EXCEEDED: u8 = 0x15;
 const ON_CARD: (&str, &str) = ("ATOMIC_MODE", "device");
 const ZERO_COPY: Settings = &[("RNDV_THRESH", "64k"), ("RNDV_SCHEME", "get_zcopy")];
 
@@ -255,7 +257,6 @@ fn what_cannot_be_locked_is_copied(route: Route) {
 }
 
 fn a_transfer_outlives_its_rail(route: Route) {
-    const RETRY_EXCEEDED: u8 = 0x15;
     alone(|| {
         let pair = Pair::new(route);
         until(|| (pair.exchange(LEN), !carried(&pair.ba).contains(&0)).1);
@@ -270,5 +271,21 @@ fn a_transfer_outlives_its_rail(route: Route) {
             pair.exchange(LEN);
         }
         assert!(!pair.ba.explain().contains("zero-copy"));
+    });
+}
+
+fn a_canceled_access_ends_with_its_rail(route: Route) {
+    alone(|| {
+        let pair = Pair::new(route);
+        let (_target, key) = pair.target(true, LEN, Access::Read);
+        let get = || pair.ab.get(vec![0; LEN], &key, 0).start();
+        until(|| (pair.finish(get()).unwrap(), !carried(&pair.ab).contains(&0)).1);
+        pair.settle();
+        mlx5_tests::fail(1, RETRY_EXCEEDED);
+        let request = get();
+        request.cancel();
+        // The target makes no progress, so it could not do the get in the card's place.
+        until(|| (pair.a.progress(), request.is_done()).1);
+        assert_eq!(status(request.wait()), Err(Status::Canceled));
     });
 }

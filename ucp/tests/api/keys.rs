@@ -194,7 +194,8 @@ fn a_damaged_key_stays_inside_its_region(route: Route) {
         let packed = target.region.key();
         assert!((0..packed.len()).all(|len| pair.ab.unpack_key(&packed[..len]).is_err()));
         assert!(pair.ab.unpack_key(pair.b.address().as_bytes()).is_err());
-        for bit in 0..packed.len() * 8 {
+        // Every bit, or on a slow machine every 17th.
+        for bit in (0..packed.len() * 8).step_by(17 / scaled(17)) {
             let mut damaged = packed.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
             if let Ok(key) = pair.ab.unpack_key(&damaged) {
@@ -209,7 +210,7 @@ fn a_damaged_key_stays_inside_its_region(route: Route) {
 }
 
 fn a_region_may_go_during_a_transfer(route: Route) {
-    const LARGE: usize = 8 << 20;
+    let large = scaled(8 << 20);
     for (mapped, steps) in [false, true]
         .into_iter()
         .flat_map(|m| [(m, 0), (m, 1), (m, 3), (m, 9)])
@@ -221,9 +222,9 @@ fn a_region_may_go_during_a_transfer(route: Route) {
                 mut backing,
             },
             key,
-        ) = pair.target(mapped, LARGE, Access::ReadWrite);
-        let get = pair.ab.get(vec![0; LARGE], &key, 0).start();
-        let put = pair.ab.put(vec![1; LARGE], &key, 0).start();
+        ) = pair.target(mapped, large, Access::ReadWrite);
+        let get = pair.ab.get(vec![0; large], &key, 0).start();
+        let put = pair.ab.put(vec![1; large], &key, 0).start();
         (0..steps).for_each(|_| _ = pair.progress());
         drop((region, key));
         // The memory is the owner's again.

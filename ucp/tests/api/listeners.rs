@@ -74,10 +74,9 @@ pub fn use_every_protocol(pair: &Pair) {
 fn a_dialed_pair_carries_everything(route: Route) {
     let (pair, listener) = dialed(route);
     assert_eq!(pair.ab.peer_addr(), Some(listener.local_addr()));
-    assert_eq!(
-        pair.ba.peer_addr().unwrap().ip(),
-        listener.local_addr().ip()
-    );
+    // Over the guest's cable the client has an address of its own.
+    let client = pair.ba.peer_addr().unwrap().ip();
+    assert_eq!(client == listener.local_addr().ip(), route != Route::RdmaCm);
     drop(listener);
     use_every_protocol(&pair);
     assert_eq!(

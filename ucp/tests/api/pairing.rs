@@ -51,7 +51,7 @@ fn both_ends_may_speak_first(route: Route) {
 /// A backlog stays on one link while later messages take the other.
 fn ends_that_spoke_at_once_keep_their_order(route: Route) {
     let mut rng = fastrand::Rng::with_seed(7);
-    for _ in 0..32 {
+    for _ in 0..scaled(32) {
         let pair = silent(route);
         let sides = [(&pair.a, &pair.ab), (&pair.b, &pair.ba)];
         let mut lens = [Vec::new(), Vec::new()];

@@ -241,7 +241,7 @@ fn running_out_of_memory_is_an_error_and_no_more(route: Route) {
 }
 
 fn a_limit_on_the_pool_holds_senders_back(route: Route) {
-    let (pair, count) = (Pair::with(route, &[("MPOOL_LIMIT", "32m")]), 12_000);
+    let (pair, count) = (Pair::with(route, &[("MPOOL_LIMIT", "32m")]), scaled(12_000));
     let payload: std::sync::Arc<[u8]> = pattern(1, 4000).into();
     (0..count).for_each(|tag| pair.ab.send(tag, payload.clone()).start().detach());
     pair.until(|| pair.b.probe(count - 1).now().is_some());

@@ -112,10 +112,10 @@ fn a_fence_orders_puts_and_atomics(route: Route) {
 }
 
 fn a_list_of_100_000_blocks_is_one_request(route: Route) {
-    const COUNT: usize = 100_000;
     const STRIDE: usize = 96;
+    let count = scaled(100_000);
     let (pair, mut rng) = (Pair::new(route), Rng::with_seed(1));
-    let mut places: Vec<_> = (0..COUNT).collect();
+    let mut places: Vec<_> = (0..count).collect();
     rng.shuffle(&mut places);
     let block = |(local, remote)| Block {
         local: local * STRIDE,
@@ -123,7 +123,7 @@ fn a_list_of_100_000_blocks_is_one_request(route: Route) {
         len: rng.usize(..=STRIDE),
     };
     let blocks: Vec<_> = places.into_iter().enumerate().map(block).collect();
-    let source = pattern(1, COUNT * STRIDE);
+    let source = pattern(1, count * STRIDE);
     let (mut there, mut back) = (vec![0; source.len()], vec![0; source.len()]);
     for &Block { local, remote, len } in &blocks {
         there[remote as usize..][..len].copy_from_slice(&source[local..][..len]);

@@ -28,7 +28,8 @@ fn an_endpoint_names_and_explains_its_route(route: Route) {
 }
 
 fn many_workers_connect_to_each_other(route: Route) {
-    let context = route.context(&[]);
+    // An emulated guest takes long to make 112 queue pairs.
+    let context = route.context(&[("RC_CONNECT_TIMEOUT", "60s")]);
     let workers = [0; 8].map(|_| Worker::new(&context).unwrap());
     let (mut endpoints, mut receives) = (Vec::new(), Vec::new());
     for (from, sender) in (0..).zip(&workers) {

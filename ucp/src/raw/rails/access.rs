@@ -115,6 +115,9 @@ impl Core {
         {
             return self.finish(key, Err(cause));
         }
+        if let Some(status) = flight.abandoned {
+            return self.finish(key, Err(status));
+        }
         // The target's worker does it, or says what is wrong with it. A flush or fence may already
         // be waiting, so it must be answered, and cannot queue behind one.
         access.verb.insist_on_answer();

@@ -70,6 +70,7 @@ impl Core {
         let Some(endpoint) = endpoint.and_then(|to| self.endpoints.get_mut(to)) else {
             return;
         };
+        self.requests[key].flight.abandoned = Some(cause);
         let mut withheld = 0;
         for rail in endpoint.rails.iter_mut().filter(|rail| rail.is_card()) {
             withheld += rail.backlog.len();

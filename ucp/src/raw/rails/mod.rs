@@ -78,6 +78,8 @@ pub(super) struct Flight {
     verifying: bool,
     /// Why cards could not do it.
     failure: Option<Status>,
+    /// Why its owner no longer wants it. If cards fail at it then, it is not done again.
+    abandoned: Option<Status>,
 }
 
 impl Flight {
