@@ -64,8 +64,9 @@ pub fn pausing_loses_nothing(subject: &Subject) {
     // What a pause left behind keeps the worker awake.
     let burst = &notes[..8];
     burst.iter().for_each(|note| net.send(near, note));
-    net.nodes[near.node].progress();
     while !net.log(far).has(burst.len()) {
+        // Over a lossy link, what was only queued needs its sender.
+        net.nodes[near.node].progress();
         net.nodes[far.node].sleep();
     }
     net.expect(far, burst);

@@ -113,13 +113,15 @@ impl Rig {
 
 pub fn a_get_sees_earlier_puts(subject: &Subject) {
     let mut rig = Rig::new(subject);
-    let (remote, key) = rig.expose(0, LONG, BOTH_RIGHTS);
+    let (remote, key) = rig.expose(0, 2 * LONG, BOTH_RIGHTS);
     let lengths = [8, 300, 4096, LONG, 1];
     let buffers = lengths.map(|len| (host(len, len), host(0, len)));
+    // Each pair has its own place, since a get may see later puts too.
+    let mut place = remote.address();
     for (source, copy) in &buffers {
-        rig.start(PUT, block(source, remote.address()), &key)
-            .unwrap();
-        rig.start(GET, block(copy, remote.address()), &key).unwrap();
+        rig.start(PUT, block(source, place), &key).unwrap();
+        rig.start(GET, block(copy, place), &key).unwrap();
+        place += source.len;
     }
     assert!(rig.finish().iter().all(Result::is_ok));
     for (source, copy) in &buffers {
