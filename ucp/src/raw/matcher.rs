@@ -18,8 +18,8 @@ const MASKS: usize = 8;
 /// What a receive accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Pattern {
-    bits: u64,
-    mask: u64,
+    pub bits: u64,
+    pub mask: u64,
 }
 
 impl Pattern {

@@ -301,7 +301,7 @@ impl Core {
         }
     }
 
-    /// Completes the oldest receive with a whole message, if it is on the shelf and takes that.
+    /// Completes the receive that a whole message matches, if that is on the shelf and takes it.
     #[inline(always)]
     pub fn deliver_to_shelf(&mut self, tag: u64, bytes: &[u8]) -> bool {
         self.receives.is_empty() && self.deliver_past_matcher(tag, bytes)

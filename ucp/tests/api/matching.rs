@@ -9,7 +9,7 @@ use ucp::{External, Match, Request, Status};
 use crate::harness::*;
 
 on_every_route!(random_operations_agree_with_a_list_model);
-on_routes!([shm = Shm] deep_queues_match_in_any_order);
+on_routes!([shm = Shm] deep_queues_match_in_any_order, receives_of_one_mask_agree_with_a_list_model);
 
 type Transfer = Request<External<Unaligned>>;
 
@@ -40,6 +40,22 @@ struct Model {
 }
 
 impl Model {
+    fn new(pair: Pair, seed: u64, max_shift: u32) -> Self {
+        let arrived = Rc::new(Cell::new(true));
+        let flag = arrived.clone();
+        pair.b.on_active(0, move |_, _| flag.set(true));
+        Self {
+            rng: Rng::with_seed(seed),
+            posted: Vec::new(),
+            unexpected: Vec::new(),
+            matched: Vec::new(),
+            sends: Vec::new(),
+            arrived,
+            max_shift,
+            pair,
+        }
+    }
+
     fn tag(&mut self) -> u64 {
         self.rng.u64(0..4) << 62 | self.rng.u64(0..4) << 30 | self.rng.u64(0..4)
     }
@@ -172,6 +188,10 @@ impl Model {
                 _ => self.receive(tag, mask, false),
             }
         }
+        self.finish();
+    }
+
+    fn finish(mut self) {
         while !self.unexpected.is_empty() {
             self.receive(0, 0, false);
         }
@@ -195,20 +215,33 @@ fn random_operations_agree_with_a_list_model(route: Route) {
         ),
     ];
     for (seed, (settings, max_shift, steps)) in (0..).zip(rounds) {
-        let (pair, arrived) = (Pair::with(route, settings), Rc::new(Cell::new(true)));
-        let flag = arrived.clone();
-        pair.b.on_active(0, move |_, _| flag.set(true));
-        let model = Model {
-            rng: Rng::with_seed(seed * 8 + route.seed()),
-            posted: Vec::new(),
-            unexpected: Vec::new(),
-            matched: Vec::new(),
-            sends: Vec::new(),
-            arrived,
+        Model::new(
+            Pair::with(route, settings),
+            seed * 8 + route.seed(),
             max_shift,
-            pair,
-        };
-        model.run(steps);
+        )
+        .run(steps);
+    }
+}
+
+/// Such receives stay on the shelf, which a cancel or a miss among mixed masks would empty.
+fn receives_of_one_mask_agree_with_a_list_model(route: Route) {
+    for (seed, depth) in (0..).zip([2, 5, 40, 300, 6000]) {
+        let mut model = Model::new(Pair::with(route, &[("RNDV_THRESH", "100")]), seed, 7);
+        // Nothing matches it, so the holes behind it must be closed.
+        model.receive(7, !0, false);
+        for step in 0..2000 + 3 * depth {
+            let (tag, odd_mask) = model.pattern();
+            let mask = if step % 701 == 700 { odd_mask } else { !0 };
+            match model.rng.usize(..2 * depth) {
+                place if place + depth / 2 >= model.posted.len() => model.receive(tag, mask, false),
+                _ => model.send(),
+            }
+            if model.rng.u8(..8) == 0 {
+                model.check_matches();
+            }
+        }
+        model.finish();
     }
 }
 

@@ -1,0 +1,249 @@
+//! The youngest posted receives, for as long as they need no request.
+//!
+//! Most receives are for one range of host memory, and are matched by a whole message. They wait
+//! here in a ring, and end here. A message that the oldest does not accept has the ring [indexed](index),
+//! and leaves a hole where it matches. Anything else that happens to a receive first *promotes* it to a
+//! request. Those that stay posted go to the matcher in order, so whatever that holds is older.
+
+mod index;
+
+use std::mem;
+
+use ucs::slab::{Key, Slab};
+
+use self::index::{Index, Link};
+use super::cursor::Spot;
+use super::engine::Core;
+use super::matcher::Pattern;
+use super::request::Request;
+
+const FIRST_CAPACITY: usize = 8;
+/// Bounds a search among receives whose tags collide in the index.
+const MAX_CAPACITY: usize = 4096;
+
+struct Place {
+    pattern: Pattern,
+    spot: Spot,
+    cookie: u64,
+    order: u64,
+    /// The receive's name: a slot that this place has reserved among the requests.
+    key: Key,
+}
+
+impl Place {
+    /// Ends its receive with a message that fits, and returns the cookie.
+    #[inline(always)]
+    fn fill(&mut self, bytes: &[u8]) -> u64 {
+        let (mut spot, cookie) = (mem::replace(&mut self.spot, Spot::NOWHERE), self.cookie);
+        self.key = self.key.successor();
+        spot.fill(bytes);
+        cookie
+    }
+
+    /// Makes its receive a request, and returns what the matcher needs of it.
+    fn promote(&mut self, requests: &mut Slab<Request>) -> (Pattern, Key, u64) {
+        let (pattern, cookie, order) = (self.pattern, self.cookie, self.order);
+        let key = mem::replace(&mut self.key, requests.reserve());
+        let cursor = mem::replace(&mut self.spot, Spot::NOWHERE).into();
+        requests.fill(key, || Request::posted(pattern, order, cursor, cookie));
+        (pattern, key, order)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shelf {
+    /// A power of two of them.
+    places: Vec<Place>,
+    /// The counts of the oldest receive and of the next to come, since the shelf was last packed.
+    head: usize,
+    tail: usize,
+    /// The receives with a lower count are in the index, or have left a hole.
+    indexed: usize,
+    index: Index,
+}
+
+impl Shelf {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
+    }
+
+    #[inline(always)]
+    fn slot(&self, count: usize) -> usize {
+        count & self.places.len().wrapping_sub(1)
+    }
+
+    /// Adds a receive, if there is room.
+    #[inline(always)]
+    pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Option<Key> {
+        if self.tail - self.head == self.places.len() {
+            return None;
+        }
+        let slot = self.slot(self.tail);
+        let place = self.places.get_mut(slot)?;
+        (place.pattern, place.spot, place.cookie, place.order) = (pattern, spot, cookie, order);
+        self.tail += 1;
+        Some(place.key)
+    }
+
+    /// Ends the oldest receive that accepts this message, if the index can tell and the message
+    /// fits. Returns its cookie.
+    #[inline(always)]
+    pub fn deliver(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
+        if self.is_empty() {
+            return None;
+        }
+        let slot = self.slot(self.head);
+        let place = self.places.get_mut(slot)?;
+        if self.head < self.indexed || !place.pattern.accepts(tag) {
+            return self.deliver_out_of_order(tag, bytes);
+        }
+        if place.spot.len() < bytes.len() {
+            return None;
+        }
+        self.head += 1;
+        Some(place.fill(bytes))
+    }
+
+    #[inline(never)]
+    fn deliver_out_of_order(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
+        let link = self.find(tag)?;
+        let place = &mut self.places[link.slot()];
+        if place.spot.len() < bytes.len() {
+            return None;
+        }
+        let cookie = place.fill(bytes);
+        self.unlink(link);
+        Some(cookie)
+    }
+
+    /// The oldest receive that accepts `tag`, among those ahead of the first change of mask.
+    #[inline(always)]
+    fn find(&mut self, tag: u64) -> Option<Link> {
+        if self.head < self.indexed
+            && let Some(link) = self.index.find(tag)
+        {
+            return Some(link);
+        }
+        self.index_the_rest();
+        self.index.find(tag)
+    }
+
+    #[inline(never)]
+    fn index_the_rest(&mut self) {
+        self.indexed = self.indexed.max(self.head);
+        while self.indexed < self.tail {
+            let slot = self.slot(self.indexed);
+            if !self.index.add(slot, self.places[slot].pattern) {
+                return;
+            }
+            self.indexed += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, link: Link) {
+        self.index.remove(link);
+        while self.head < self.indexed && !self.index.holds(self.slot(self.head)) {
+            self.head += 1;
+        }
+    }
+
+    fn promote_oldest(&mut self, requests: &mut Slab<Request>) -> Option<(Pattern, Key, u64)> {
+        if self.is_empty() {
+            return None;
+        }
+        let slot = self.slot(self.head);
+        let promoted = self.places[slot].promote(requests);
+        match self.head < self.indexed {
+            true => self.unlink(self.index.oldest_at(slot)),
+            false => self.head += 1,
+        }
+        Some(promoted)
+    }
+
+    /// Closes the holes of a full shelf, and doubles it unless half were holes. Returns false if it
+    /// is too large for that.
+    fn make_room(&mut self, requests: &mut Slab<Request>) -> bool {
+        let (full, indexed) = (self.places.len(), self.indexed.max(self.head));
+        let holes = indexed - self.head - self.index.len();
+        let capacity = FIRST_CAPACITY.max(if 2 * holes < full { 2 * full } else { full });
+        if capacity > MAX_CAPACITY {
+            return false;
+        }
+        let mut kept = self.head;
+        for count in self.head..self.tail {
+            let (slot, target) = (self.slot(count), self.slot(kept));
+            if count >= indexed || self.index.holds(slot) {
+                self.places.swap(slot, target);
+                kept += 1;
+            }
+        }
+        self.places.rotate_left(self.head % full.max(1));
+        (self.head, self.tail, self.indexed) = (0, kept - self.head, 0);
+        self.index.reset(capacity);
+        self.places.resize_with(capacity, || Place {
+            pattern: Pattern::new(0, 0),
+            spot: Spot::NOWHERE,
+            cookie: 0,
+            order: 0,
+            key: requests.reserve(),
+        });
+        true
+    }
+}
+
+impl Core {
+    /// Makes room on a full shelf.
+    #[cold]
+    pub fn widen_shelf(&mut self) {
+        if !self.shelf.make_room(&mut self.requests) {
+            self.promote_oldest();
+        }
+    }
+
+    /// Moves the shelf's oldest receive to the matcher, and returns whether there was one.
+    fn promote_oldest(&mut self) -> bool {
+        let promoted = self.shelf.promote_oldest(&mut self.requests);
+        promoted
+            .map(|(pattern, key, order)| self.receives.post(pattern, key, order))
+            .is_some()
+    }
+
+    /// Makes every posted receive a request.
+    #[inline(never)]
+    pub fn clear_shelf(&mut self) {
+        while self.promote_oldest() {}
+    }
+
+    /// Removes the oldest receive that accepts `tag`.
+    #[inline]
+    pub fn take_receive(&mut self, tag: u64) -> Option<Key> {
+        (self.receives.take(tag)).or_else(|| self.take_from_shelf(tag))
+    }
+
+    /// The same, when the matcher has none.
+    #[inline(never)]
+    pub fn take_from_shelf(&mut self, tag: u64) -> Option<Key> {
+        let shelf = &mut self.shelf;
+        if shelf.is_empty() {
+            return None;
+        }
+        if let Some(link) = shelf.find(tag) {
+            let (_, key, _) = shelf.places[link.slot()].promote(&mut self.requests);
+            shelf.unlink(link);
+            return Some(key);
+        }
+        if shelf.indexed == shelf.tail {
+            return None;
+        }
+        // Masks differ, which only the matcher can index.
+        loop {
+            let (pattern, key, order) = shelf.promote_oldest(&mut self.requests)?;
+            if pattern.accepts(tag) {
+                return Some(key);
+            }
+            self.receives.post(pattern, key, order);
+        }
+    }
+}
