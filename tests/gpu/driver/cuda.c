@@ -31,7 +31,7 @@ static const size_t CAPACITY = (size_t)16 << 30;
 typedef struct { int device, active; unsigned flags; } Context;
 typedef enum { PLAIN, POOL, VIRTUAL, IMPORTED, MANAGED, PINNED, REGISTERED } Kind;
 /* A pool, or a chunk of virtual memory. */
-typedef struct { int fd, shareable, imported, granted, users; } Backing;
+typedef struct { int fd, shareable, exported, imported, granted, users; } Backing;
 typedef struct { int pid, fd; uint64_t inode, address; char unused[40]; } IpcHandle;
 typedef struct { uintptr_t target, source; size_t len; } Piece;
 

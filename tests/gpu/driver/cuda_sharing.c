@@ -226,6 +226,7 @@ int cuMemAllocAsync(uintptr_t *at, size_t len)
 int cuMemPoolExportToShareableHandle(int *file, Backing *pool, int type)
 {
     IN_CONTEXT;
+    pool->exported = pool->shareable;
     return pool->shareable ? export_file(file, pool->fd, type) : INVALID_VALUE;
 }
 
@@ -245,7 +246,7 @@ int cuMemPoolExportPointer(IpcHandle *data, uintptr_t address)
 {
     IN_CONTEXT;
     Region *region = find(address);
-    REQUIRE(region && region->kind == POOL && region->backing.shareable, INVALID_VALUE);
+    REQUIRE(region && region->kind == POOL && region->pool->exported, INVALID_VALUE);
     *data = handle_of(region);
     return OK;
 }

@@ -164,9 +164,11 @@ impl Desk {
             (loan.part, loan.pool) = (extent.whole, pool.0 as u64);
             // SAFETY: the pool lives as long as its memory, and the calls only write their results.
             let file = unsafe {
-                driver.pool_export_pointer(&mut loan.pointer, start)?;
                 driver.pool_export(&mut file, pool, DESCRIPTOR, 0)?;
-                take_file(file)?
+                let file = take_file(file)?;
+                // The driver describes a pointer only once its pool has been exported.
+                driver.pool_export_pointer(&mut loan.pointer, start)?;
+                file
             };
             return send(stream, &loan, &file);
         }
