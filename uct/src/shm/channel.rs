@@ -270,7 +270,9 @@ impl Channel {
     #[inline(always)]
     pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink, lending: &mut bool) -> usize {
         self.quiet = 0;
-        if mem::replace(&mut self.last_poll, poll) + 1 == poll || self.streak >= STREAK {
+        // With a send in between, two records in a row are two exchanges and no burst.
+        let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll && self.streak > 0;
+        if in_a_row || self.streak >= STREAK {
             return self.receive_many(sink, lending);
         }
         // An answer by the ring would wait for its line, so that travels meanwhile.
