@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Tool, column, info};
+use crate::support::{column, info};
 
 fn transport(report: &Value, name: &str) -> Value {
     let mut transports = report["transports"].as_array().unwrap().iter();
@@ -188,9 +188,9 @@ fn the_self_test_runs_each_devices_checks() {
 #[ignore = "needs the headers of libibverbs-dev"]
 fn stand_in_cards_pass_the_self_test_and_a_broken_one_does_not() {
     let on_cards = |arguments| {
-        let tool = info(arguments).env("UCX_NET_DEVICES", "mlx5_0:1");
-        let library = |tool: Tool, key| tool.env(key, mlx5_tests::library());
-        mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(tool, library)
+        info(arguments)
+            .with_cards()
+            .env("UCX_NET_DEVICES", "mlx5_0:1")
     };
     let report = on_cards("--self-test -t dc_mlx5").json();
     assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [42, 0, 0])]);

@@ -125,8 +125,7 @@ fn transport_tests_run_on_stand_in_cards() {
         let tool = verified(&format!(
             "-l -t am_bw -x {transport} -d mlx5_0:1 --sweep 8,4k"
         ));
-        let library = |tool: Tool, key| tool.env(key, mlx5_tests::library());
-        let rows = results(mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(tool, library));
+        let rows = results(tool.with_cards());
         assert_eq!(column(&rows, "size"), [8, 4096]);
     }
 }

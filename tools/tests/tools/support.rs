@@ -45,6 +45,11 @@ impl Tool {
             .env("LD_LIBRARY_PATH", inherited)
     }
 
+    pub fn with_cards(self) -> Self {
+        let library = |tool: Self, key| tool.env(key, mlx5_tests::library());
+        mlx5_tests::LIBRARY_SETTINGS.into_iter().fold(self, library)
+    }
+
     pub fn start(mut self) -> Running {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let child = self.0.stdin(Stdio::null());
