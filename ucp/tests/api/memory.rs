@@ -198,9 +198,17 @@ fn closed_workers_leave_nothing_behind(route: Route) {
             pair.b.on_active(1, move |_, _| captive.abort());
             pair.until(|| pair.b.probe(2).now().is_some());
         };
+        let held = || (descriptors(), LIVE_BYTES.load(Relaxed));
+        // What a process allocates once may come in any cycle: the table of the threads that wait
+        // for locks is made when one first has to. A leak shows in every batch.
+        let mut readings = Vec::with_capacity(6);
         cycle();
-        let before = (descriptors(), LIVE_BYTES.load(Relaxed));
-        (0..10).for_each(|_| cycle());
-        assert_eq!((descriptors(), LIVE_BYTES.load(Relaxed)), before);
+        let is_level = (0..6).any(|_| {
+            let before = held();
+            (0..5).for_each(|_| cycle());
+            readings.push((before, held()));
+            readings.last() == Some(&(before, before))
+        });
+        assert!(is_level, "descriptors and bytes keep growing: {readings:?}");
     });
 }
