@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use ucs::{Error, Result, Status};
 
-use super::device::{Device, Region, insist};
+use super::device::{Device, Region};
 use super::queue::{Remote, Span};
 use super::sys;
 use crate::private::PrivateRange;

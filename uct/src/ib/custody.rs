@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, compiler_fence};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{process, thread};
@@ -25,6 +25,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use ucs::{Result, Status, slab::Key};
 
 use super::background::Background;
+use super::brief::Brief;
 use crate::{Activity, Attr, Board, Cost, Iface, Link, Readiness, RemoteAtomic, Rest, Sent};
 use crate::{Sink, Transfer};
 
@@ -38,6 +39,15 @@ pub trait Ward: Iface + 'static {
     /// Closes every link, and waits until the peers have what was sent.
     fn wind_up(&mut self);
 
+    /// Does what [`Iface::send_short`] does, if nothing unusual stands in the way.
+    fn send_brief(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        payload: Brief<'_>,
+    ) -> Option<Result<Sent, Status>>;
+
     /// Whether a send that is done may yet need [`mind`](Self::mind).
     #[inline]
     fn needs_minding(&self) -> bool {
@@ -48,9 +58,16 @@ pub trait Ward: Iface + 'static {
     fn mind(&mut self) {}
 }
 
+/// Where the worker is. Only the worker leaves `CALLING`.
+mod presence {
+    pub const CALLING: u8 = 0;
+    pub const NEAR: u8 = 1;
+    /// It has made no call since the minder last looked.
+    pub const AWAY: u8 = 2;
+}
+
 struct Shared<W: ?Sized> {
-    /// Counts the starts and ends of the worker's calls, so it is odd during one.
-    calls: AtomicUsize,
+    presence: AtomicU8,
     /// Only the holder of `borrower` sets it.
     taken: AtomicBool,
     borrower: Mutex<()>,
@@ -72,7 +89,7 @@ impl<W: Ward + ?Sized> Shared<W> {
         self.taken.store(true, SeqCst);
         // Pairs with the release in `Call::drop`.
         let is_free = membarrier(MembarrierCommand::PrivateExpedited).is_ok()
-            && self.calls.load(Acquire).is_multiple_of(2);
+            && self.presence.load(Acquire) != presence::CALLING;
         if is_free {
             // SAFETY: no call is under way, and after the barrier any new one sees `taken`.
             let ward = unsafe { &mut *self.ward.get() };
@@ -117,14 +134,26 @@ pub struct Guarded<W: Ward> {
 }
 
 /// One call of the worker.
-struct Call<'a, W: Ward>(&'a Shared<W>, usize);
+struct Call<'a, W: Ward>(&'a Shared<W>);
+
+impl<W: Ward> Call<'_, W> {
+    /// Ends a call that may have taken a message. Says whether that needs a minder.
+    #[inline(always)]
+    fn ends_in_need(self) -> bool {
+        let needs_minding = self.needs_minding();
+        if needs_minding {
+            self.0.needs_minding.store(true, Relaxed);
+        }
+        needs_minding
+    }
+}
 
 impl<W: Ward> Deref for Call<'_, W> {
     type Target = W;
 
     #[inline(always)]
     fn deref(&self) -> &W {
-        // SAFETY: borrowers stay out while `calls` is odd, and no call runs within another.
+        // SAFETY: borrowers stay out while the worker is calling, and no call runs within another.
         unsafe { &*self.0.ward.get() }
     }
 }
@@ -141,14 +170,14 @@ impl<W: Ward> Drop for Call<'_, W> {
     #[inline(always)]
     fn drop(&mut self) {
         // Pairs with the acquire in `Shared::borrow`.
-        self.0.calls.store(self.1.wrapping_add(1), Release);
+        self.0.presence.store(presence::NEAR, Release);
     }
 }
 
 impl<W: Ward> Guarded<W> {
     pub fn boxed(ward: W) -> Box<dyn Iface> {
         let shared = Arc::new(Shared {
-            calls: AtomicUsize::new(0),
+            presence: AtomicU8::new(presence::NEAR),
             taken: AtomicBool::new(false),
             borrower: Mutex::new(()),
             needs_minding: AtomicBool::new(false),
@@ -165,19 +194,22 @@ impl<W: Ward> Guarded<W> {
     }
 
     #[inline(always)]
+    fn try_enter(&self) -> Option<Call<'_, W>> {
+        let call = Call(&self.shared);
+        call.0.presence.store(presence::CALLING, Relaxed);
+        compiler_fence(SeqCst);
+        // Pairs with the release in `Shared::borrow`.
+        (!call.0.taken.load(Acquire)).then_some(call)
+    }
+
+    #[inline(always)]
     fn enter(&self) -> Call<'_, W> {
-        let shared = &*self.shared;
         loop {
-            let call = Call(shared, shared.calls.load(Relaxed).wrapping_add(1));
-            shared.calls.store(call.1, Relaxed);
-            compiler_fence(SeqCst);
-            // Pairs with the release in `Shared::borrow`.
-            if !shared.taken.load(Acquire) {
+            if let Some(call) = self.try_enter() {
                 return call;
             }
             std::hint::cold_path();
-            drop(call);
-            drop(shared.borrower.lock());
+            drop(self.shared.borrower.lock());
         }
     }
 
@@ -186,23 +218,56 @@ impl<W: Ward> Guarded<W> {
     fn sending<T>(&mut self, send: impl FnOnce(&mut W) -> T) -> T {
         let mut call = self.enter();
         let result = send(&mut call);
-        if call.needs_minding() {
-            self.shared.needs_minding.store(true, Relaxed);
-            drop(call);
-            if self.minder.is_none() {
-                self.start_minder();
-            }
+        if call.ends_in_need() {
+            self.keep_minder();
         }
         result
     }
 
+    #[inline(always)]
+    fn try_brief(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        payload: &[u8],
+    ) -> Option<Result<Sent, Status>> {
+        let payload = Brief::new(payload)?;
+        let mut call = self.try_enter()?;
+        let result = call.send_brief(link, id, word, payload)?;
+        if call.ends_in_need() {
+            self.keep_minder();
+        }
+        Some(result)
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, link: Link, id: u8, word: u64, payload: &[u8]) -> Result<Sent, Status> {
+        match self.try_brief(link, id, word, payload) {
+            Some(result) => result,
+            None => self.sending(|ward| ward.send_short(link, id, word, payload)),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_minder(&mut self) {
+        if self.minder.is_none() {
+            self.start_minder();
+        }
+    }
+
     #[cold]
     fn start_minder(&mut self) {
-        let (shared, mut seen) = (Arc::clone(&self.shared), 0);
+        let shared = Arc::clone(&self.shared);
         let minder = Background::spawn("ferrux-resend", move |sleeper| {
+            use presence::{AWAY, NEAR};
             while sleeper.nap(ABSENCE) {
-                let before = std::mem::replace(&mut seen, shared.calls.load(Relaxed));
-                if before == seen && shared.needs_minding.load(Relaxed) {
+                if shared
+                    .presence
+                    .compare_exchange(NEAR, AWAY, Relaxed, Relaxed)
+                    == Err(AWAY)
+                    && shared.needs_minding.load(Relaxed)
+                {
                     shared.borrow(W::mind);
                 }
             }
@@ -256,6 +321,22 @@ impl<W: Ward> Iface for Guarded<W> {
             .for_each(|(name, value)| visitor(name, value));
     }
 
+    fn send_short(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        payload: &[u8],
+    ) -> Result<Sent, Status> {
+        // A word or two, the commonest payload, gets code with no other case in it.
+        if (8..=16).contains(&payload.len())
+            && let Some(result) = self.try_brief(link, id, word, payload)
+        {
+            return result;
+        }
+        self.send_any(link, id, word, payload)
+    }
+
     forward! {
         fn attr(&self) -> Attr;
         fn address(&self) -> Vec<u8>;
@@ -286,8 +367,7 @@ impl<W: Ward> Iface for Guarded<W> {
         fn attach(&mut self, detached: Box<dyn Any + Send>, token: u64) -> Result<Link>;
     }
     forward! {
-        sending fn send_short(&mut self, link: Link, id: u8, word: u64, payload: &[u8])
-            -> Result<Sent, Status>;
+
         sending fn send(&mut self, link: Link, id: u8, word: u64, header: &[u8], payload: &[u8])
             -> Result<(Sent, usize), Status>;
         sending fn send_body(&mut self, link: Link, bytes: &[u8]) -> Result<(Sent, usize), Status>;

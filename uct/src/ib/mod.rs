@@ -4,9 +4,8 @@
 //! are generic over a [`queue`] layer, of which [`verbs`] suits every device, and [`mlx5`] ConnectX
 //! cards.
 
-#![allow(dead_code, unused_imports)]
-
 mod background;
+mod brief;
 mod buffers;
 pub mod cm;
 mod config;

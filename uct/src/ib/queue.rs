@@ -213,6 +213,13 @@ pub trait Queues: Send + Sized + 'static {
         true
     }
 
+    /// Whether [`can_send`](Self::can_send) would agree again, as it has before, with nothing to
+    /// do for that.
+    #[inline]
+    fn is_clear(&self, _pair: &Self::Pair) -> bool {
+        true
+    }
+
     /// Sends `head` and `payload`, together at most [`Shape::inline`] bytes, from the request.
     fn send_inline(
         &mut self,

@@ -11,10 +11,12 @@ use ucs::{Result, Status};
 use super::card::{DirectQp, Kind, Options};
 use super::poller::{Polled, Poller};
 use super::rings::{BlueFlame, Control, SendRing, Vector};
+use crate::ib::brief::Brief;
 use crate::ib::objects::{Cq, QKEY};
 use crate::ib::path::Path;
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
+use crate::ib::reliable::Lead;
 use crate::ib::sys;
 use crate::ib::ud::outbox::Outbox;
 use crate::ib::ud::queue::{Datagrams, Destination, GRH};
@@ -133,6 +135,27 @@ impl Datagrams for UdQueue {
     #[inline]
     fn send(&mut self, to: Destination, number: u32, parts: [&[u8]; 3]) -> bool {
         self.submit((to, number), parts, false)
+    }
+
+    #[inline(always)]
+    fn send_brief(&mut self, to: Destination, number: u32, lead: Lead, payload: Brief<'_>) -> bool {
+        let Some(vector) = self.vectors.get(to as usize) else {
+            return false;
+        };
+        if self.is_broken || !self.outbox.has_room() || self.outbox.must_signal() {
+            return false;
+        }
+        self.outbox.enter(false);
+        self.last = (to, number);
+        let (control, vector) = (Control::datagram(false), vector.to_datagrams(number, QKEY));
+        self.ring.post_short(
+            &mut self.flame,
+            control,
+            Some(&vector),
+            lead,
+            payload.bytes(),
+        );
+        true
     }
 
     #[inline]

@@ -18,6 +18,7 @@ use super::switchboard::{Order, Switchboard};
 use super::transfers::Way;
 use super::upkeep::FIRST_RECEIVES;
 use super::wire::{Address, Header, Secret, kind};
+use crate::ib::brief::Brief;
 use crate::ib::buffers::Pool;
 use crate::ib::custody::Ward;
 use crate::ib::gpu_direct::GpuDirect;
@@ -223,10 +224,12 @@ impl<Q: Queues> Iface for RcIface<Q> {
         payload: &[u8],
     ) -> Result<Sent, Status> {
         let header = Header::new(kind::MESSAGE, id, word);
-        match self.send_quick(link, header, payload) {
-            Some(result) => result,
-            None => self.send_whole(link, header, [&[], payload]),
+        if (Brief::MAX + 1..=self.inline).contains(&payload.len())
+            && let Some(result) = self.send_quick(link, header, payload)
+        {
+            return result;
         }
+        self.send_whole(link, header, [&[], payload])
     }
 
     fn send(

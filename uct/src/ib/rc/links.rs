@@ -309,7 +309,9 @@ impl<P> Ready<'_, P> {
     /// Enters requests, after their steps.
     pub fn enter(&mut self, requests: u32, signalled: bool) {
         let run = self.connection.flow.enter(self.room, requests, signalled);
-        self.connection.steps.extend(run.map(Step::Mark));
+        if let Some(run) = run {
+            self.connection.steps.push_back(Step::Mark(run));
+        }
     }
 }
 

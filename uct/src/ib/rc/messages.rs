@@ -9,6 +9,7 @@ use super::iface::RcIface;
 use super::link::Step;
 use super::links::Ready;
 use super::wire::{Header, kind};
+use crate::ib::brief::Brief;
 use crate::ib::queue::{Head, Queues, Work};
 use crate::{Attr, Link, Sent};
 
@@ -16,8 +17,8 @@ use crate::{Attr, Link, Sent};
 pub const MAX_INLINE: usize = 256;
 
 impl<Q: Queues> RcIface<Q> {
-    /// Sends a message that needs no accounting, if the link has set one aside.
-    #[inline]
+    /// Sends an inline message that needs no accounting, if the link has set one aside.
+    #[inline(always)]
     pub(super) fn send_quick(
         &mut self,
         link: Link,
@@ -26,22 +27,16 @@ impl<Q: Queues> RcIface<Q> {
     ) -> Option<Result<Sent, Status>> {
         let connection = self.links.connection(link)?;
         let line = &mut connection.line;
-        if payload.len() > self.inline
-            || !connection.flow.has_quick()
-            || !self.queues.can_send(&mut line.pair)
-        {
+        if !connection.flow.has_quick() || !self.queues.is_clear(&line.pair) {
             return None;
         }
         connection.flow.take_quick();
         let head = header.with_credits(connection.flow.repay());
+        let result = (self.queues).send_inline(&mut line.pair, line.peer_tag, head, payload, false);
         Some(
-            match self
-                .queues
-                .send_inline(&mut line.pair, line.peer_tag, head, payload, false)
-            {
-                Ok(()) => Ok(Sent::Done),
-                Err(cause) => Err(self.links.doom(link, cause)),
-            },
+            result
+                .map(|()| Sent::Done)
+                .map_err(|cause| self.links.doom(link, cause)),
         )
     }
 
@@ -69,7 +64,9 @@ impl<Q: Queues> RcIface<Q> {
             return Ok(Sent::Busy);
         }
         connection.flow.spend_credit();
-        let result = if inline {
+        let result = if inline && parts[0].is_empty() {
+            post_inline(&mut self.queues, &mut ready, header, parts[1], false)
+        } else if inline {
             let mut joined = [0; MAX_INLINE];
             gather(&mut joined, &parts);
             post_inline(&mut self.queues, &mut ready, header, &joined[..len], false)
@@ -91,7 +88,10 @@ impl<Q: Queues> RcIface<Q> {
             ready.enter(1, true);
             result
         };
-        ready.connection.flow.advance(ready.room);
+        // So a link that has set messages aside takes any brief one inline.
+        if self.inline >= Brief::MAX {
+            ready.connection.flow.advance(ready.room);
+        }
         result
             .map(|()| Sent::Done)
             .map_err(|cause| self.links.doom(link, cause))

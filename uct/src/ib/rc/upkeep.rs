@@ -11,9 +11,10 @@ use super::link::{Entry, Stage, Step};
 use super::links::Ready;
 use super::messages::post_inline;
 use super::wire::{Header, kind};
+use crate::ib::brief::Brief;
 use crate::ib::custody::Ward;
 use crate::ib::queue::Queues;
-use crate::{Flow, IfaceId, Link, Message, Sink};
+use crate::{Flow, IfaceId, Link, Message, Sent, Sink};
 
 /// The receives that an interface starts with.
 pub const FIRST_RECEIVES: usize = 2 * FIRST_CREDITS as usize;
@@ -195,6 +196,17 @@ impl<Q: Queues> RcIface<Q> {
 }
 
 impl<Q: Queues> Ward for RcIface<Q> {
+    #[inline(always)]
+    fn send_brief(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        payload: Brief<'_>,
+    ) -> Option<Result<Sent, Status>> {
+        self.send_quick(link, Header::new(kind::MESSAGE, id, word), payload.bytes())
+    }
+
     fn wind_up(&mut self) {
         let mut last_event = Instant::now();
         loop {

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::packet::VERSION;
 use super::station::{Detached, Identity, Rules, Station};
 use super::{Arrival, Wire};
+use crate::ib::brief::Brief;
 use crate::ib::custody::Ward;
 use crate::{Activity, Attr, Caps, Cost, Flow, Iface, IfaceEnv, IfaceId, Link, MemoryTypes};
 use crate::{Message, Readiness, Rest, Scope, Sent, Sink, Worker};
@@ -238,6 +239,19 @@ impl<W: Wire> Drop for Reliable<W> {
 }
 
 impl<W: Wire> Ward for Reliable<W> {
+    #[inline(always)]
+    fn send_brief(
+        &mut self,
+        link: Link,
+        id: u8,
+        word: u64,
+        payload: Brief<'_>,
+    ) -> Option<Result<Sent, Status>> {
+        self.station
+            .send_brief(&mut self.wire, link, (id, word, payload))
+            .map(Ok)
+    }
+
     #[inline]
     fn needs_minding(&self) -> bool {
         self.station.needs_minding()

@@ -24,10 +24,11 @@ use std::net::{IpAddr, SocketAddr};
 use ucs::{Result, Status, slab::Key};
 
 pub use self::iface::Reliable;
-pub use self::packet::{MIN_MTU, Place};
+pub use self::packet::{Lead, MIN_MTU, Place};
 pub use self::patience::{Timing, finite};
 pub use self::roster::Roster;
 pub use self::station::Rules;
+use super::brief::Brief;
 use crate::{Cost, Rest};
 
 /// Who receives a datagram at the end of a route.
@@ -56,6 +57,18 @@ pub trait Post {
     /// Sends a copy of `parts` for the link with the handle `link`, or 0. Returns false if there
     /// is no room now. A datagram that cannot be sent for another reason is just lost.
     fn send(&mut self, route: Self::Route, desk: Desk, link: u64, parts: [&[u8]; 3]) -> bool;
+
+    /// Sends a whole message to a worker. It may refuse more readily than [`send`](Self::send).
+    #[inline(always)]
+    fn send_brief(
+        &mut self,
+        route: Self::Route,
+        link: u64,
+        lead: Lead,
+        payload: Brief<'_>,
+    ) -> bool {
+        self.send(route, Desk::Worker, link, [&lead, payload.bytes(), &[]])
+    }
 
     /// The local and remote socket addresses of a route.
     fn sockets(&self, _route: Self::Route) -> Option<(SocketAddr, SocketAddr)> {

@@ -4,6 +4,8 @@ use ucs::Status;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
+use crate::ib::brief::Brief;
+
 /// Changes with any layout or meaning below, except those of `Gone` and of a call's first fields,
 /// which is how two releases learn that they differ.
 pub const VERSION: u8 = 1;
@@ -79,11 +81,24 @@ impl Header {
         }
     }
 
+    #[inline(always)]
+    pub fn lead(self, word: u64) -> Lead {
+        let mut lead = [0; _];
+        lead[..Self::LEN].copy_from_slice(self.as_bytes());
+        lead[Self::LEN..].copy_from_slice(&word.to_le_bytes());
+        lead
+    }
+
     #[inline]
     pub fn split(packet: &[u8]) -> Option<(Self, &[u8])> {
         Self::try_read_from_prefix(packet).ok()
     }
 }
+
+/// A header, and the word of its message.
+pub type Lead = [u8; Header::LEN + size_of::<u64>()];
+
+const _: () = assert!(size_of::<Lead>() + Brief::MAX <= MIN_MTU);
 
 /// Where a station receives, in its wire's own terms, padded with zeros.
 pub type Place = [u8; 48];

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use super::packet::{Kind, precedes};
 use super::spares::Spares;
+use crate::ib::brief::Brief;
 
 /// The most packets that one acknowledgement describes, and so the widest window.
 pub const MAX_WINDOW: usize = u128::BITS as usize;
@@ -29,10 +30,18 @@ enum Fate {
     Arrived,
 }
 
+/// Where a packet's bytes are kept.
+#[derive(Clone, Copy, Debug)]
+enum Store {
+    /// From this position among all that the flight has held.
+    Queue(usize),
+    /// A message's word and its brief payload.
+    Own([[u8; 8]; 1 + Brief::MAX / 8]),
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Slot {
-    /// The position of its first byte among all that the flight has held.
-    start: usize,
+    store: Store,
     /// When it last left, counted in the link's transmissions.
     order: u32,
     len: u16,
@@ -154,7 +163,7 @@ impl Sender {
             left -= len;
             let is_part = left > 0 && kind == Kind::Message;
             flight.slots.push_back(Slot {
-                start,
+                store: Store::Queue(start),
                 order: 0,
                 len: len as u16,
                 kind: if is_part { Kind::Part } else { kind },
@@ -168,6 +177,49 @@ impl Sender {
                 break;
             }
         }
+    }
+
+    /// Takes a message only if it can leave at once, with nothing to allocate. `emit` is given its
+    /// number, and may refuse.
+    #[inline(always)]
+    pub fn send_brief(
+        &mut self,
+        spares: &mut Spares<Flight>,
+        limit: usize,
+        (id, word, payload): (u8, u64, Brief<'_>),
+        emit: impl FnOnce(u32) -> bool,
+    ) -> Option<()> {
+        if self.flight.is_none() {
+            self.flight.get_or_insert(spares.try_take()?);
+        }
+        let flight = self.flight.as_deref_mut()?;
+        let count = flight.slots.len();
+        // If every slot is flying, none is due before this one.
+        let is_clear = flight.flying == count
+            && count < limit.min(self.window.into())
+            && count != flight.slots.capacity()
+            && flight.undrained < MAX_UNDRAINED;
+        is_clear.then_some(())?;
+        let slot = flight.slots.push_back_mut(Slot {
+            store: Store::Own([word.to_le_bytes(); _]),
+            order: self.order,
+            len: (size_of::<u64>() + payload.bytes().len()) as u16,
+            kind: Kind::Message,
+            id,
+            fate: Fate::Flying,
+            resent: false,
+        });
+        if let Store::Own([_, room @ ..]) = &mut slot.store {
+            payload.copy_to(zerocopy::transmute_mut!(room));
+        }
+        if !emit(self.first.wrapping_add(count as u32)) {
+            flight.slots.pop_back();
+            return None;
+        }
+        self.order = self.order.wrapping_add(1);
+        (flight.sent, flight.flying) = (count + 1, count + 1);
+        flight.undrained += 1;
+        Some(())
     }
 
     /// Offers `emit` the packets that may leave, the lost ones first, until it refuses one.
@@ -185,7 +237,7 @@ impl Sender {
             if at >= flight.slots.len().min(MAX_WINDOW) {
                 break;
             }
-            let slot = flight.slots[at];
+            let slot = &flight.slots[at];
             if slot.fate == Fate::Due {
                 let packet = Outgoing {
                     seq: self.first.wrapping_add(at as u32),
@@ -197,12 +249,8 @@ impl Sender {
                     return false;
                 }
                 let resent = at < flight.sent;
-                flight.slots[at] = Slot {
-                    order: self.order,
-                    fate: Fate::Flying,
-                    resent,
-                    ..slot
-                };
+                let slot = &mut flight.slots[at];
+                (slot.order, slot.fate, slot.resent) = (self.order, Fate::Flying, resent);
                 self.order = self.order.wrapping_add(1);
                 flight.lost -= usize::from(resent);
                 flight.sent += usize::from(!resent);
@@ -314,9 +362,12 @@ impl Sender {
 
 impl Flight {
     #[inline]
-    fn bytes_of(&self, slot: Slot) -> [&[u8]; 2] {
+    fn bytes_of<'a>(&'a self, slot: &'a Slot) -> [&'a [u8]; 2] {
+        let start = match &slot.store {
+            Store::Queue(start) => start.wrapping_sub(self.origin),
+            Store::Own(words) => return [&words.as_flattened()[..slot.len.into()], &[]],
+        };
         let (front, back) = self.bytes.as_slices();
-        let start = slot.start.wrapping_sub(self.origin);
         let (end, seam) = (start + usize::from(slot.len), front.len());
         [
             &front[start.min(seam)..end.min(seam)],
@@ -329,6 +380,7 @@ impl Flight {
         let len = self
             .slots
             .drain(..count)
+            .filter(|it| matches!(it.store, Store::Queue(_)))
             .map(|it| usize::from(it.len))
             .sum();
         self.bytes.drain(..len);

@@ -10,6 +10,7 @@ use ucs::{Result, Status};
 use super::packet::{Header, Kind};
 use super::station::{Identity, Station};
 use super::{Arrival, Desk, Place, Post, Roster, Rules, Timing};
+use crate::ib::brief::Brief;
 use crate::{Flow, IfaceId, Link, Message, Rest, Sent, Sink};
 
 pub const STEP: Duration = Duration::from_micros(500);
@@ -324,10 +325,15 @@ impl World {
         payload: &[u8],
     ) -> Option<usize> {
         let post = &mut Antenna(&mut self.air, from.node);
-        let sent = self.nodes[from.node]
-            .station
-            .send(post, from.link, head, payload);
-        let (sent, taken) = sent.unwrap();
+        let station = &mut self.nodes[from.node].station;
+        if let (Some((id, word, [])), Some(brief)) = (head, Brief::new(payload))
+            && station
+                .send_brief(post, from.link, (id, word, brief))
+                .is_some()
+        {
+            return Some(payload.len());
+        }
+        let (sent, taken) = station.send(post, from.link, head, payload).unwrap();
         (sent != Sent::Busy).then_some(taken)
     }
 

@@ -14,9 +14,14 @@ impl<T: Default> Spares<T> {
 
     #[inline]
     pub fn take(&mut self) -> Box<T> {
+        self.try_take().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn try_take(&mut self) -> Option<Box<T>> {
         let spare = self.stack.pop();
         self.unused = self.unused.min(self.stack.len());
-        spare.unwrap_or_default()
+        spare
     }
 
     #[inline]

@@ -17,6 +17,7 @@ use super::receiver::Intakes;
 use super::sender::Flight;
 use super::spares::Spares;
 use super::{Desk, Post};
+use crate::ib::brief::Brief;
 use crate::{Attr, IfaceId, Rest, Sent, Sink};
 
 /// No event tells of room on a full wire, which drains by itself.
@@ -197,9 +198,40 @@ impl<R: Copy + PartialEq> Station<R> {
             self.owe(key, Owed::empty());
         }
         self.watch(key);
+        Ok((self.verdict(), taken))
+    }
+
+    /// Sends a message at once, on a link that is watched already and has nothing else to do.
+    #[inline(always)]
+    pub fn send_brief(
+        &mut self,
+        post: &mut impl Post<Route = R>,
+        key: Key,
+        message @ (id, word, payload): (u8, u64, Brief<'_>),
+    ) -> Option<Sent> {
+        let handle = self.handle(key);
+        let link = self.links.get_mut(key)?;
+        (matches!(link.phase, Phase::Open) && link.is_watched && link.owed.is_empty())
+            .then_some(())?;
+        let (peer, receiver) = (&link.peer, &link.receiver);
+        link.sender.send_brief(
+            &mut self.flights,
+            self.rules.window,
+            message,
+            #[inline(always)]
+            |seq| {
+                let header = Header::new(peer.handle, Kind::Message, id, seq, receiver.ack());
+                post.send_brief(peer.route, handle, header.lead(word), payload)
+            },
+        )?;
+        Some(self.verdict())
+    }
+
+    #[inline(always)]
+    fn verdict(&self) -> Sent {
         match self.rules.early_completion {
-            true => Ok((Sent::Done, taken)),
-            false => Ok((Sent::Queued, taken)),
+            true => Sent::Done,
+            false => Sent::Queued,
         }
     }
 

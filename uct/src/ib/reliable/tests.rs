@@ -28,7 +28,9 @@ impl Script {
             let limit = [1, 60, 60, 60, 2000, Attr::MIN_WHOLE + 2, 40_000][world.air.below(7)];
             let mut bytes = vec![0; world.air.below(limit)];
             world.air.random.fill_bytes(&mut bytes);
-            (index as u8, world.air.random.next_u64(), bytes)
+            // The id is also the header's length, and only a message without one is brief.
+            let id = index as u8 * world.air.below(2) as u8;
+            (id, world.air.random.next_u64(), bytes)
         };
         Self {
             from,

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use ucs::{Result, Status};
 
+use crate::ib::brief::Brief;
 use crate::ib::objects::Cq;
 use crate::ib::path::Path;
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
+use crate::ib::reliable::Lead;
 
 /// The room for a routing header before every datagram that is received.
 pub const GRH: usize = 40;
@@ -40,6 +42,12 @@ pub trait Datagrams: Send + Sized + 'static {
     /// Sends a copy of `parts` to the queue pair `number`. Returns false if the queue is full,
     /// which polling mends.
     fn send(&mut self, to: Destination, number: u32, parts: [&[u8]; 3]) -> bool;
+
+    /// The same for a whole message. It may refuse more readily.
+    #[inline(always)]
+    fn send_brief(&mut self, to: Destination, number: u32, lead: Lead, payload: Brief<'_>) -> bool {
+        self.send(to, number, [&lead, payload.bytes(), &[]])
+    }
 
     /// Handles a bounded number of completions, and returns it. Datagrams come without their
     /// routing header, and may be empty. An error is final.

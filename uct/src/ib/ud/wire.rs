@@ -7,10 +7,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::queue::{Datagrams, Destination};
 use super::sentinel::Sentinel;
+use crate::ib::brief::Brief;
 use crate::ib::path::{Fixed, Gid, Path, PortAddress};
 use crate::ib::port::Port;
 use crate::ib::queue::Shape;
-use crate::ib::reliable::{Arrival, Desk, Place, Post, Wire};
+use crate::ib::reliable::{Arrival, Desk, Lead, Place, Post, Wire};
 use crate::{Cost, Interest, Registrar, Rest};
 
 /// The buffers of each kind that a worker pins until it has a peer.
@@ -163,6 +164,13 @@ impl<Q: Datagrams> Post for UdWire<Q> {
     fn send(&mut self, route: Route, desk: Desk, _: u64, parts: [&[u8]; 3]) -> bool {
         self.queue
             .send(route.destination, route.numbers.of(desk), parts)
+    }
+
+    #[inline(always)]
+    fn send_brief(&mut self, route: Route, _: u64, lead: Lead, payload: Brief<'_>) -> bool {
+        let number = route.numbers.of(Desk::Worker);
+        self.queue
+            .send_brief(route.destination, number, lead, payload)
     }
 }
 

@@ -93,23 +93,21 @@ pub struct DcQueues {
 }
 
 impl DcQueues {
-    /// Posts one request on the initiator that [`Queues::can_send`] has claimed for the pair.
+    /// Counts one request on the initiator that [`Queues::can_send`] has claimed, and returns that.
     /// Each request must ask for a completion, since any may be the last of its link's turn.
     #[inline(always)]
-    fn submit(
+    fn enter(
         &mut self,
         pair: &Pair,
         watch: Watch,
-        post: impl FnOnce(&mut SendRing, &mut BlueFlame, Option<&Vector>),
-    ) -> Result<(), Status> {
+    ) -> Result<(&mut SendRing, &mut BlueFlame), Status> {
         let seat = pair.ticket.seat();
         let ring = match &mut self.initiators[seat] {
             Some((ring, _)) => ring,
             vacant => revive(vacant, &self.terms, &self.poller.card)?,
         };
         self.pool.posted(seat, pair.tag, watch);
-        post(ring, &mut self.flame, Some(&pair.vector));
-        Ok(())
+        Ok((ring, &mut self.flame))
     }
 
     /// Ends an initiator with all of its requests, and frees its seat.
@@ -242,6 +240,16 @@ impl Queues for DcQueues {
     }
 
     #[inline(always)]
+    fn is_clear(&self, pair: &Pair) -> bool {
+        let is_there = |initiator: &Option<_>| initiator.is_some();
+        self.pool.has_turn(pair.ticket)
+            && self
+                .initiators
+                .get(pair.ticket.seat())
+                .is_some_and(is_there)
+    }
+
+    #[inline(always)]
     fn send_inline(
         &mut self,
         pair: &mut Pair,
@@ -250,15 +258,10 @@ impl Queues for DcQueues {
         payload: &[u8],
         signal: bool,
     ) -> Result<(), Status> {
-        self.submit(pair, signal.into(), |ring, flame, vector| {
-            ring.post_short(
-                flame,
-                Control::message(immediate, true),
-                vector,
-                head,
-                payload,
-            );
-        })
+        let control = Control::message(immediate, true);
+        let (ring, flame) = self.enter(pair, signal.into())?;
+        ring.post_short(flame, control, Some(&pair.vector), head, payload);
+        Ok(())
     }
 
     fn write_inline(
@@ -268,26 +271,26 @@ impl Queues for DcQueues {
         to: Remote,
         signal: bool,
     ) -> Result<(), Status> {
-        self.submit(pair, signal.into(), |ring, flame, vector| {
-            ring.post_write(flame, vector, bytes, to, true)
-        })
+        let (ring, flame) = self.enter(pair, signal.into())?;
+        ring.post_write(flame, Some(&pair.vector), bytes, to, true);
+        Ok(())
     }
 
     #[inline]
     unsafe fn post(&mut self, pair: &mut Pair, work: Work, signal: bool) -> Result<(), Status> {
+        let (ring, flame) = self.enter(pair, signal.into())?;
         // SAFETY: the caller's promise. Halting the pair ends its initiator.
-        self.submit(pair, signal.into(), |ring, flame, vector| unsafe {
-            ring.post(flame, work, vector, true)
-        })
+        unsafe { ring.post(flame, work, Some(&pair.vector), true) };
+        Ok(())
     }
 
     fn probe(&mut self, pair: &mut Pair) -> Result<(), Status> {
         let (beacon, light) = pair.far_beacon;
         let read = Work::Read(self.sightings.span(pair.ticket.seat()), beacon);
+        let (ring, flame) = self.enter(pair, Watch::Beacon(light))?;
         // SAFETY: the word outlives the initiators.
-        self.submit(pair, Watch::Beacon(light), |ring, flame, vector| unsafe {
-            ring.post(flame, read, vector, true)
-        })
+        unsafe { ring.post(flame, read, Some(&pair.vector), true) };
+        Ok(())
     }
 
     fn halt(&mut self, pair: &mut Pair) {

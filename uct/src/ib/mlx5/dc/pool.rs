@@ -99,12 +99,20 @@ impl Pool {
     /// has no initiator, it gets one or a place in line.
     #[inline(always)]
     pub fn claim(&mut self, ticket: &mut Ticket) -> bool {
-        let seat = &self.seats[ticket.seat];
-        if seat.holder != ticket.number {
+        if self.seats[ticket.seat].holder != ticket.number {
             return self.acquire(ticket);
         }
-        seat.posted - seat.finished <= DEPTH - Transfer::MAX_BLOCKS
-            && (self.drawn == self.served || seat.posted < self.quota)
+        self.has_turn(*ticket)
+    }
+
+    /// The same for an endpoint that holds an initiator, and false for others.
+    #[inline(always)]
+    pub fn has_turn(&self, ticket: Ticket) -> bool {
+        self.seats.get(ticket.seat).is_some_and(|seat| {
+            seat.holder == ticket.number
+                && seat.posted - seat.finished <= DEPTH - Transfer::MAX_BLOCKS
+                && (self.drawn == self.served || seat.posted < self.quota)
+        })
     }
 
     #[cold]

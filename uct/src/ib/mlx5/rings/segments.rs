@@ -14,6 +14,21 @@ fn segment(first: u64, second: u64) -> Segment {
     [first.to_be(), second.to_be()]
 }
 
+/// A queue pair's number, where a control segment has it.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender(u64);
+
+impl Sender {
+    pub fn new(number: u32) -> Self {
+        Self(u64::from(number) << 8)
+    }
+
+    #[inline]
+    pub fn number(self) -> u32 {
+        (self.0 >> 8) as u32
+    }
+}
+
 /// What a request's first segment says beyond its place and size.
 #[derive(Clone, Copy, Debug)]
 pub struct Control {
@@ -48,11 +63,11 @@ impl Control {
 
     /// `index` counts the blocks that the queue pair has had before.
     #[inline(always)]
-    pub fn segment(self, queue_pair: u32, index: u16, units: usize) -> Segment {
+    pub fn segment(self, sender: Sender, index: u16, units: usize) -> Segment {
         let what = u64::from(index) << 8 | u64::from(self.opcode);
         let flags = u64::from(self.signal) * u64::from(WQE_CTRL_CQ_UPDATE);
         segment(
-            what << 32 | u64::from(queue_pair) << 8 | units as u64,
+            what << 32 | sender.0 | units as u64,
             flags << 32 | u64::from(self.immediate),
         )
     }

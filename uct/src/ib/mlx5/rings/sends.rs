@@ -3,9 +3,10 @@
 use std::ptr;
 
 use super::barrier::{self, Wide};
-use super::segments::{self, Control, Segment, UNIT, Vector};
+use super::segments::{self, Control, Segment, Sender, UNIT, Vector};
+use crate::ib::brief::Brief;
 use crate::ib::mlx5::sys::{self, QpView, SEND_WQE_BB as BLOCK};
-use crate::ib::queue::{Head, Remote, Span, Work};
+use crate::ib::queue::{Remote, Span, Work};
 
 /// The bytes of the longest request. A ring holds a fixed number of requests, as if each were this
 /// long, so nothing has to count free blocks.
@@ -17,7 +18,8 @@ const PREFIX: usize = 4;
 /// which take turns so that the core cannot merge one write with the next.
 #[derive(Debug, Default)]
 pub struct BlueFlame {
-    half: usize,
+    /// All ones or all zeros.
+    turn: usize,
 }
 
 #[derive(Debug)]
@@ -31,7 +33,7 @@ pub struct SendRing {
     half: usize,
     /// The longest request that goes through the register itself.
     flame: usize,
-    number: u32,
+    sender: Sender,
     /// The blocks posted so far.
     produced: u16,
 }
@@ -64,7 +66,7 @@ impl SendRing {
             register: view.bf_reg,
             half,
             flame: if blue_flame { half } else { 0 },
-            number,
+            sender: Sender::new(number),
             produced: 0,
         })
     }
@@ -72,7 +74,7 @@ impl SendRing {
     /// That of its queue pair.
     #[inline]
     pub fn number(&self) -> u32 {
-        self.number
+        self.sender.number()
     }
 
     /// Starts at the first block again, as the card does after a reset.
@@ -176,33 +178,36 @@ impl SendRing {
         self.ring(flame, control, units);
     }
 
-    /// The same for the messages of reliable pairs. With a payload of up to two units, the inline
-    /// segment lies within one block and the copy needs no call.
+    /// The same for a head of a fixed length and its payload.
     #[inline(always)]
-    pub fn post_short(
+    pub fn post_short<const N: usize>(
         &mut self,
         flame: &mut BlueFlame,
         control: Control,
         vector: Option<&Vector>,
-        head: Head,
+        head: [u8; N],
         payload: &[u8],
     ) {
-        const { assert!(PREFIX + size_of::<Head>() == UNIT) };
-        let len = payload.len();
-        if len > 2 * UNIT {
+        let Some(brief) = Brief::new(payload) else {
             return self.post_inline(flame, control, vector, [&{ head }, payload]);
-        }
-        let offset = self.address(vector);
-        // SAFETY: the segment starts in the first two units of a block, and has three at most.
+        };
+        let (first, offset) = (self.at(0), vector.map_or(UNIT, |_| BLOCK));
+        assert!(offset % BLOCK + PREFIX + N + Brief::MAX <= BLOCK);
+        let last = self.at(offset / BLOCK * BLOCK);
+        // SAFETY: the vector fills the first block, and the inline segment lies within one block,
+        // which the card does not read until it is told of it.
         unsafe {
-            let segment = self.at(offset / BLOCK * BLOCK).add(offset % BLOCK);
-            let prefix = segments::inline_prefix(size_of::<Head>() + len);
+            let segment = last.add(offset % BLOCK);
+            segment.add(PREFIX).cast::<[u8; N]>().write(head);
+            brief.copy_to(&mut *segment.add(PREFIX + N).cast());
+            let prefix = segments::inline_prefix(N + payload.len());
             segment.cast::<[u8; PREFIX]>().write(prefix);
-            segment.add(PREFIX).cast::<Head>().write(head);
-            copy_short(payload, segment.add(UNIT));
+            if let Some(vector) = vector {
+                first.add(UNIT).cast::<Vector>().write(*vector);
+            }
         }
-        let units = offset / UNIT + 1 + len.div_ceil(UNIT);
-        self.ring_blocks(flame, control, units, 1 + offset / BLOCK);
+        let units = (offset + PREFIX + N + UNIT - 1 + payload.len()) / UNIT;
+        self.ring_blocks(flame, control, first, units, 1 + offset / BLOCK);
     }
 
     /// Posts a request that names its memory.
@@ -272,54 +277,55 @@ impl SendRing {
 
     #[inline]
     fn ring(&mut self, flame: &mut BlueFlame, control: Control, units: usize) {
-        self.ring_blocks(flame, control, units, units.div_ceil(BLOCK / UNIT));
+        self.ring_blocks(
+            flame,
+            control,
+            self.at(0),
+            units,
+            units.div_ceil(BLOCK / UNIT),
+        );
     }
 
-    /// Completes the next request with its control segment, and tells the card.
+    /// Completes the next request, which starts at `first`, with its control segment, and tells
+    /// the card.
     #[inline(always)]
     fn ring_blocks(
         &mut self,
         flame: &mut BlueFlame,
         control: Control,
+        first: *mut u8,
         units: usize,
         blocks: usize,
     ) {
-        let segment = control.segment(self.number, self.produced, units);
-        let (first, produced) = (self.at(0), self.produced.wrapping_add(blocks as u16));
-        let Self {
-            start,
-            mask,
-            record,
-            register,
-            half,
-            flame: most,
-            ..
-        } = *self;
-        let turn = flame.half & half;
-        // SAFETY: the ring, the record and the register are the queue pair's. `turn` is the offset
-        // of a half, and no more than a half is written.
+        let segment = control.segment(self.sender, self.produced, units);
+        let produced = self.produced.wrapping_add(blocks as u16);
+        self.produced = produced;
+        // SAFETY: the ring, the record and the register are the queue pair's. No more than
+        // one of its halves is written.
         unsafe {
             first.cast::<Segment>().write(segment);
             // The card may read the record at any time, and then fetches what it counts.
             barrier::to_device();
-            record.write_volatile(u32::from(produced).to_be());
+            self.record.write_volatile(u32::from(produced).to_be());
             barrier::flush();
-            let register = register.add(turn);
-            if blocks * BLOCK <= most {
+            let register = self.register.add(flame.turn & self.half);
+            flame.turn = !flame.turn;
+            if blocks * BLOCK <= self.flame {
                 // With the whole request in its register, the card need not fetch it.
                 let mut block = first;
                 for index in 0..blocks {
                     copy_block(block, register.add(index * BLOCK));
-                    block = start.add((block.addr() - start.addr() + BLOCK) & mask);
+                    let next = block.addr() - self.start.addr() + BLOCK;
+                    block = self.start.add(next & self.mask);
                 }
             } else {
-                register.cast::<u64>().write_volatile(segment[0]);
+                register
+                    .cast::<u64>()
+                    .write_volatile(first.cast::<u64>().read());
             }
         }
         // Otherwise the write could linger in this core, and even be overtaken by the next one.
         barrier::flush();
-        flame.half = turn ^ half;
-        self.produced = produced;
     }
 }
 
@@ -331,29 +337,6 @@ unsafe fn copy_block(block: *const u8, register: *mut u8) {
         let parts = block.cast::<[Wide; BLOCK / size_of::<Wide>()]>().read();
         for (index, part) in parts.into_iter().enumerate() {
             register.cast::<Wide>().add(index).write_volatile(part);
-        }
-    }
-}
-
-/// Copies up to 32 bytes as two words that may overlap. `target` must have room for them.
-#[inline(always)]
-unsafe fn copy_short(bytes: &[u8], target: *mut u8) {
-    #[inline(always)]
-    unsafe fn ends<const N: usize>(bytes: &[u8], target: *mut u8) {
-        for offset in [0, bytes.len() - N] {
-            // SAFETY: the caller has at least `N` bytes.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr().add(offset), target.add(offset), N) };
-        }
-    }
-    // SAFETY: each arm has between `N` and twice as many bytes.
-    unsafe {
-        match bytes.len() {
-            8..=16 => ends::<8>(bytes, target),
-            17.. => ends::<16>(bytes, target),
-            4.. => ends::<4>(bytes, target),
-            2.. => ends::<2>(bytes, target),
-            1 => ends::<1>(bytes, target),
-            0 => {}
         }
     }
 }

@@ -100,8 +100,11 @@ impl Request {
             let bytes = &self.bytes[..self.len as usize];
             let (front, back) = bytes.split_at(bytes.len() / 3);
             let message = Control::message(immediate, signal);
-            return match (self.verb, self.way, bytes.split_first_chunk()) {
+            return match (self.verb, self.way, bytes.split_first_chunk::<12>()) {
                 (WRITE, ..) => ring.post_write(flame, vector, bytes, word, signal),
+                (_, DATAGRAM, _) if let Some((&lead, rest)) = bytes.split_first_chunk::<26>() => {
+                    ring.post_short(flame, Control::datagram(signal), vector, lead, rest)
+                }
                 (_, DATAGRAM, _) => {
                     ring.post_inline(flame, Control::datagram(signal), vector, [front, &[], back])
                 }
