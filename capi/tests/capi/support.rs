@@ -112,10 +112,13 @@ fn stage() -> PathBuf {
     prefix
 }
 
-/// A command with a deadline, whose traffic stays on this host.
+/// A command with a deadline, whose traffic stays on this host. It runs under the checker in
+/// `FERRUX_TEST_UNDER`, if any.
 pub fn bounded(program: impl AsRef<std::ffi::OsStr>, transports: &str) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", "120"]).arg(program);
+    command.args(["--kill-after=5", "120"]);
+    let checker = env::var("FERRUX_TEST_UNDER").unwrap_or_default();
+    command.args(checker.split_whitespace()).arg(program);
     command.envs([("UCX_TLS", transports), ("UCX_NET_DEVICES", "lo")]);
     command.envs([("FERRUX_ANNOUNCE", "y"), ("UCX_LOG_FILE", "stderr")]);
     command
