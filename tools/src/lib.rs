@@ -88,10 +88,7 @@ pub fn transports<'a>(context: &'a Context, name: &str) -> anyhow::Result<Vec<&'
     let (wanted, all) = (name.trim().to_lowercase(), context.transports());
     let mut found = Vec::from_iter(all.iter().filter(|it| it.component.name == wanted));
     if found.is_empty() {
-        found.extend(
-            all.iter()
-                .filter(|it| it.component.aliases.contains(&&*wanted)),
-        );
+        found.extend(all.iter().filter(|it| it.component.answers_to(name)));
     }
     let names = Vec::from_iter(all.iter().map(|it| it.component.name)).join(", ");
     anyhow::ensure!(

@@ -50,6 +50,20 @@ pub struct Component {
     pub open: fn(&Settings) -> Result<Arc<dyn MemoryDomain>>,
 }
 
+impl Component {
+    /// Its name, and then its aliases.
+    pub fn names(&self) -> Vec<&'static str> {
+        [&[self.name], self.aliases].concat()
+    }
+
+    /// Whether a user who typed this may mean it.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.names()
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(name.trim()))
+    }
+}
+
 /// What a worker gives to each of its interfaces.
 #[derive(Debug)]
 pub struct IfaceEnv {

@@ -58,11 +58,7 @@ pub fn for_sockets(settings: &Settings) -> Result<Vec<&'static Component>> {
     let mut chosen: Vec<&Component> = Vec::new();
     // A list that was written for UCX may name transports that are not here.
     for name in &names {
-        let is_named = |it: &&Component| {
-            let mut known = it.aliases.iter().chain([&it.name, &"*"]);
-            known.any(|known| known.eq_ignore_ascii_case(name))
-        };
-        for component in able().filter(is_named) {
+        for component in able().filter(|it| name == "*" || it.answers_to(name)) {
             if !chosen.iter().any(|it| it.name == component.name) {
                 chosen.push(component);
             }

@@ -150,14 +150,10 @@ impl Context {
     }
 }
 
-fn names(component: &Component) -> Vec<&'static str> {
-    [&[component.name], component.aliases].concat()
-}
-
 fn open_transports(settings: &Settings, allowed: &AllowList) -> Result<Vec<Transport>> {
     let open = |&component: &&'static Component| {
         let is_unasked = is_opt_in(component) && !matches!(allowed, AllowList::Only(_));
-        let domain = match allowed.allows_any(&names(component)) {
+        let domain = match allowed.allows_any(&component.names()) {
             true if is_unasked => Err(Error::new(Status::Unsupported, "not named in UCX_TLS")),
             true => (component.open)(settings),
             false => Err(Error::new(Status::Unsupported, "left out by UCX_TLS")),
@@ -183,7 +179,9 @@ fn open_transports(settings: &Settings, allowed: &AllowList) -> Result<Vec<Trans
     if let AllowList::Only(wanted) = allowed {
         for name in wanted {
             let named = |transport: &Transport| {
-                names(transport.component)
+                transport
+                    .component
+                    .names()
                     .iter()
                     .any(|known| known.eq_ignore_ascii_case(name))
             };

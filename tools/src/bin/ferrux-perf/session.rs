@@ -40,10 +40,10 @@ impl Session<'_> {
         self.check_memory(case)?;
         let mut settings = self.settings.clone();
         if let Some(name) = &case.transport {
-            let name = name.trim().to_lowercase();
-            let mut opt_in = COMPONENTS.iter().filter(|it| is_opt_in(it));
-            let must_be_named = opt_in.any(|it| it.name == name || it.aliases.contains(&&*name));
-            settings.set("TLS", if must_be_named { &name } else { "all" });
+            let must_be_named = COMPONENTS
+                .iter()
+                .any(|it| is_opt_in(it) && it.answers_to(name));
+            settings.set("TLS", if must_be_named { name } else { "all" });
         }
         if let Some(gpu) = &case.gpu {
             gpu.configure(&mut settings);
