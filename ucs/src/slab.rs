@@ -18,6 +18,12 @@ pub struct Key {
 }
 
 impl Key {
+    /// Names nothing in any slab.
+    pub const NONE: Self = Self {
+        index: NO_SLOT,
+        generation: NonZeroU32::MIN,
+    };
+
     /// The slot's position: below the largest number of values that the slab has held at once.
     #[inline]
     pub const fn index(self) -> u32 {

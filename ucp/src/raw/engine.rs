@@ -18,6 +18,7 @@ use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
 use super::held::Message;
+use super::inbox::Inbox;
 use super::joining::Joining;
 use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
@@ -108,6 +109,7 @@ pub(super) struct Core {
     pub held: Slab<Message>,
     pub receives: Receives,
     pub shelf: Shelf,
+    pub inbox: Inbox,
     pub unexpected: Unexpected,
     pub pool: BufferPool,
     pub stages: Vec<Stage>,
@@ -172,6 +174,7 @@ impl Engine {
             held: Slab::new(),
             receives: Receives::new(),
             shelf: Shelf::default(),
+            inbox: Inbox::new(),
             unexpected: Unexpected::new(),
             pool: BufferPool::new(&context.pool),
             stages: Vec::new(),

@@ -319,7 +319,10 @@ impl Core {
     }
 
     fn throttle(&mut self, from: Key) {
-        if !std::mem::replace(&mut self.endpoints[from].throttling, true) {
+        // A message from the inbox may have outlived its endpoint.
+        if let Some(endpoint) = self.endpoints.get_mut(from)
+            && !std::mem::replace(&mut endpoint.throttling, true)
+        {
             self.counters.throttles += 1;
             self.throttling.push(from);
             self.tell(from, wire::id::THROTTLE, 1, &[]);

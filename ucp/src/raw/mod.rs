@@ -21,6 +21,7 @@ mod fallback;
 mod flush;
 mod held;
 mod inbound;
+mod inbox;
 mod joining;
 mod key;
 mod listener;

@@ -11,6 +11,7 @@ use super::engine::{Core, Engine};
 use super::flush::Duty;
 use super::held::{Envelope, Place, Source};
 use super::inbound::Target;
+use super::inbox::Letter;
 use super::matcher::Pattern;
 use super::outbound::MESSAGE_WEIGHT;
 use super::request::{Op, Outbound, Receive, Request, Step};
@@ -209,14 +210,24 @@ impl Engine {
     #[inline(always)]
     pub(super) fn shelve(&mut self, pattern: Pattern, cursor: &Cursor, cookie: u64) -> Option<Key> {
         let core = &mut self.core;
-        let spot = cursor.spot().filter(|_| core.unexpected.is_empty())?;
+        let spot = cursor
+            .spot()
+            .filter(|_| core.inbox.is_empty() && core.unexpected.is_empty())?;
         let order = core.next_order();
         core.shelf.post(pattern, spot, cookie, order)
     }
 
     #[inline(never)]
-    pub(super) fn post_receive(&mut self, pattern: Pattern, cursor: Cursor, cookie: u64) -> Posted {
+    pub(super) fn post_receive(
+        &mut self,
+        pattern: Pattern,
+        mut cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
         let core = &mut self.core;
+        if let Some(outcome) = core.receive_from_inbox(pattern, &mut cursor) {
+            return Posted::Done(outcome);
+        }
         let order = core.next_order();
         if !core.unexpected.is_empty()
             && let Some((held, _)) = core.unexpected.find(pattern, true)
@@ -276,7 +287,19 @@ impl Engine {
     /// The oldest waiting message whose tag equals `tag` in the bits of `mask`. If it is removed,
     /// it must go to `tag_recv_probed` or `release`.
     pub fn tag_probe(&mut self, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
-        let (key, tag) = self.core.unexpected.find(Pattern::new(tag, mask), remove)?;
+        let pattern = Pattern::new(tag, mask);
+        let (key, tag) = match self.core.inbox.find(pattern) {
+            Some((_, letter)) if !remove => {
+                return Some(Probed {
+                    tag: letter.tag,
+                    len: letter.bytes().len(),
+                    whole: true,
+                    message: Held(Key::NONE),
+                });
+            }
+            Some((place, &Letter { tag, .. })) => (self.core.claim_from_inbox(place)?, tag),
+            None => self.core.unexpected.find(pattern, remove)?,
+        };
         let message = &mut self.core.held[key];
         if remove {
             message.place = Place::Claimed;
@@ -395,8 +418,10 @@ impl Core {
 
     #[inline(never)]
     fn unexpected_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
-        let held = self.hold_unexpected(from, tag, bytes.len(), 0)?;
-        self.held[held].fill(bytes);
+        if !self.keep_in_inbox(from, tag, bytes) {
+            let held = self.hold_unexpected(from, tag, bytes.len(), 0)?;
+            self.held[held].fill(bytes);
+        }
         Ok(Flow::Continue)
     }
 
@@ -485,6 +510,12 @@ impl Core {
         });
         (request.step, request.outcome) = (Step::Posted, Outcome::OK);
         request.cursor.rewind();
+        if let Some((place, letter)) = self.inbox.find(pattern) {
+            let result = request.cursor.write(&self.context, letter.bytes());
+            (request.outcome.len, request.outcome.word) = (letter.bytes().len(), letter.tag);
+            self.inbox.remove(place);
+            return self.finish(key, result);
+        }
         match self.unexpected.find(pattern, true) {
             Some((held, _)) => self.take(held, key),
             None => {

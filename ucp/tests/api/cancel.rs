@@ -16,6 +16,7 @@ on_every_route!(
     canceled_puts_and_gets_let_go_of_their_buffers,
 );
 between_workers!(requests_time_out_while_the_peer_does_nothing);
+on_routes!([shm = Shm, tcp4 = Tcp4] a_receive_that_loses_its_message_takes_the_next);
 
 const BRIEF: Duration = Duration::from_millis(5);
 const SCRIBBLE: u8 = 0xee;
@@ -80,6 +81,23 @@ fn a_send_that_waits_for_its_receive_cancels(route: Route) {
     assert_eq!(status(send.wait()), Err(Status::Canceled));
     let got = pair.finish(claimed.recv(vec![0; 1 << 20]).start());
     assert_eq!(status(got), Err(Status::Canceled));
+}
+
+fn a_receive_that_loses_its_message_takes_the_next(route: Route) {
+    let pair = Pair::with(route, &[("RNDV_THRESH", "1k"), ("RNDV_SCHEME", "am")]);
+    // The next one waits in the inbox, or in the matcher.
+    for len in [8, 500] {
+        let receive = pair.b.recv(1, vec![0; 2000]).start();
+        let withdrawn = pair.ab.send(1, pattern(1, 2000)).start();
+        pair.ab.send(1, pattern(2, len)).start().detach();
+        pair.ab.send(2, ()).blocking().unwrap();
+        until(|| (pair.b.progress(), pair.b.probe(2).now().is_some()).1);
+        withdrawn.cancel();
+        assert_eq!(status(withdrawn.wait()), Err(Status::Canceled));
+        assert_same(pair.finish(receive).unwrap().bytes(), &pattern(2, len));
+        pair.finish(pair.b.recv(2, vec![0; 1]).start()).unwrap();
+        assert_eq!(pair.b.probe(Match::masked(0, 0)).now(), None);
+    }
 }
 
 fn requests_time_out_while_the_peer_does_nothing(route: Route) {

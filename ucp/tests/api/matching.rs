@@ -9,7 +9,8 @@ use ucp::{External, Match, Request, Status};
 use crate::harness::*;
 
 on_every_route!(random_operations_agree_with_a_list_model);
-on_routes!([shm = Shm] deep_queues_match_in_any_order, receives_of_one_mask_agree_with_a_list_model);
+on_routes!([shm = Shm] deep_queues_match_in_any_order, receives_of_one_mask_agree_with_a_list_model,
+    short_messages_keep_their_order_and_outlive_their_endpoint);
 
 type Transfer = Request<External<Unaligned>>;
 
@@ -268,4 +269,27 @@ fn deep_queues_match_in_any_order(route: Route) {
             tag.to_le_bytes()
         );
     }
+}
+
+/// More of them than the inbox holds, and with no room for payload, so that a claim throttles.
+fn short_messages_keep_their_order_and_outlive_their_endpoint(route: Route) {
+    let pair = Pair::with(route, &[("MAX_UNEXPECTED", "8k")]);
+    let message = |number: u64| pattern(number, number as usize % 49);
+    for number in 0..40 {
+        pair.finish(pair.ab.send(1, message(number)).start())
+            .unwrap();
+    }
+    pair.finish(pair.ab.send(2, vec![0; 7000]).start()).unwrap();
+    pair.until(|| pair.b.probe(2).now().is_some());
+    pair.ba.abort();
+    pair.ab.abort();
+    pair.settle();
+    for number in 0..40 {
+        let receive = match number % 2 {
+            0 => pair.b.claim(1).now().unwrap().recv(vec![0; 48]).start(),
+            _ => pair.b.recv(1, vec![0; 48]).start(),
+        };
+        assert_same(pair.finish(receive).unwrap().bytes(), &message(number));
+    }
+    assert_eq!(pair.b.probe(1).now(), None);
 }
