@@ -65,6 +65,16 @@ fn a_plot_has_three_lines_and_names_the_protocols() {
 }
 
 #[test]
+fn only_runs_at_the_wanted_crossing_count() {
+    let folder = installed(STEADY);
+    let row = "-t tag_bw -n 5 --rounds 1 --crossing";
+    compare(&folder, &format!("{row} ..1ns --timeout 1ms")).fails("widen --crossing");
+    assert!(!folder.path().join("ucx_perftest.log").exists());
+    let report = compare(&folder, &format!("{row} 1ns..")).json();
+    assert_eq!(report["comparison"][0]["ucx_us"]["median"], 4.0);
+}
+
+#[test]
 fn a_preset_has_goals() {
     let folder = installed(STEADY);
     let table = compare(

@@ -6,7 +6,7 @@ mod socket;
 
 use std::hint::spin_loop;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -101,6 +101,21 @@ impl Work<'_> {
         };
         pinned.map(|()| seconds * 1e6 / messages as f64)
     }
+}
+
+/// How long a cache line takes from the client's CPU to the server's.
+pub fn crossing(cpus: &[usize]) -> Result<Duration> {
+    let work = Work {
+        size: 0,
+        ping_pong: true,
+        iterations: 1000,
+        cpus,
+    };
+    // An interrupt can only lengthen a try.
+    let least = (0..3).try_fold(f64::MAX, |least, _| {
+        work.time(ring::one_line()).map(|time| time.min(least))
+    });
+    Ok(Duration::from_secs_f64(least? / 1e6))
 }
 
 /// Spins, but lets a peer on the same CPU run.

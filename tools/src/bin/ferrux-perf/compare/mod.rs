@@ -1,6 +1,7 @@
 //! Ferrux beside UCX: the same command lines, on the same CPUs, by turns.
 
 mod contender;
+mod placement;
 mod plot;
 mod rows;
 
@@ -58,6 +59,9 @@ pub struct Options {
     /// The client's CPUs, then as many for the server [default: the last that are allowed]
     #[arg(short = 'c', value_name = "LIST", value_parser = values::cpus)]
     cpus: Option<List<usize>>,
+    /// Count only runs before and after which a cache line takes this long between the CPUs: ..80ns
+    #[arg(long, value_name = "RANGE", value_parser = placement::parse)]
+    crossing: Option<placement::Crossing>,
     /// UCX's program [default: from PATH]
     #[arg(long, value_name = "FILE")]
     ucx_perftest: Option<PathBuf>,
@@ -192,9 +196,12 @@ fn measure(
 ) -> Result<Measured> {
     let bar = report::progress_bar()?.with_message(label(row));
     bar.set_length((options.rounds as u64).saturating_mul(2));
+    let placed = |run: &dyn Fn() -> _| placement::within(options.crossing.as_ref(), setting, run);
     let time = |side: usize, iterations| {
-        let time = contenders[side].time(row, iterations, setting);
-        time.context(["UCX", "Ferrux"][side])
+        placed(&|| {
+            let time = contenders[side].time(row, iterations, setting);
+            time.context(["UCX", "Ferrux"][side])
+        })
     };
     let iterations = match options.iterations {
         Some(count) => count as u64,
@@ -223,10 +230,10 @@ fn measure(
             bar.inc(1);
         }
         if has_bare {
-            bare.push(match row.transport.as_str() {
-                "tcp" => work.over_tcp()?,
-                _ => work.over_memory()?,
-            });
+            bare.push(placed(&|| match row.transport.as_str() {
+                "tcp" => work.over_tcp(),
+                _ => work.over_memory(),
+            })?);
         }
     }
     let [ucx_us, ferrux_us] = samples.map(Summary::of);
