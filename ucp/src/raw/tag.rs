@@ -137,7 +137,11 @@ impl Engine {
                     announced: true,
                     ..send()
                 };
-                Request::new(Some(cookie), Op::Send(send), Step::Awaiting, Cursor::EMPTY)
+                let op = Op::Send(send);
+                let mut request = Request::new(Some(cookie), op, Step::Awaiting, Cursor::EMPTY);
+                // An outcome of zeros is copied through the stack, which waits for the ring's line.
+                request.outcome.word = tag;
+                request
             });
             if sent == Sent::Queued {
                 self.core.endpoints[to].draining.push(key);

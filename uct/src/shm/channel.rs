@@ -31,6 +31,8 @@ const ANSWER_DELAY: Duration = Duration::from_nanos(75);
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
+/// After this many polls that each found one record, more are likely to wait behind it.
+const UNBROKEN: u8 = 32;
 /// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
 /// store needs to leave its core, which is some thousand times less.
 const GRACE: Duration = Duration::from_millis(1);
@@ -77,6 +79,8 @@ pub(super) struct Channel {
     answered: bool,
     /// The records that have arrived since this end last sent.
     streak: usize,
+    /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
+    unbroken: u8,
     /// [`ANSWER_DELAY`] and [`STREAM_DELAY`] on this processor.
     answer_pauses: u8,
     stream_pauses: u8,
@@ -108,6 +112,7 @@ impl Channel {
             last_poll: 0,
             answered: false,
             streak: 0,
+            unbroken: 0,
             answer_pauses: pauses_in(ANSWER_DELAY),
             stream_pauses: pauses_in(STREAM_DELAY),
             pauses: 0,
@@ -270,11 +275,12 @@ impl Channel {
     #[inline(always)]
     pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink, lending: &mut bool) -> usize {
         self.quiet = 0;
+        let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
         // With a send in between, two records in a row are two exchanges and no burst.
-        let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll && self.streak > 0;
-        if in_a_row || self.streak >= STREAK {
+        if in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN {
             return self.receive_many(sink, lending);
         }
+        self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
         // An answer by the ring would wait for its line, so that travels meanwhile.
         if mem::take(&mut self.answered) {
             self.producer.expect_push();
@@ -311,6 +317,8 @@ impl Channel {
             }
         }
         self.streak += records;
+        // Two may be just an acknowledgement and an answer.
+        self.unbroken = if records > 2 { UNBROKEN } else { 0 };
         *lending |= lent;
         records
     }
