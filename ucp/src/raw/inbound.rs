@@ -136,8 +136,13 @@ impl Core {
     }
 
     fn after_piece(&mut self, from: Key) -> Flow {
-        if self.endpoints[from].inbound.left > 0 {
-            return Flow::Continue;
+        let endpoint = &self.endpoints[from];
+        if endpoint.inbound.left > 0 {
+            // The rest would be copied aside, though the next receive is about to be posted.
+            return match endpoint.inbound.target {
+                Target::Stream if endpoint.stream.is_drained() && !endpoint.left => Flow::Pause,
+                _ => Flow::Continue,
+            };
         }
         match self.end_payload(from) {
             Target::Request(key) => self.payload_received(from, key),

@@ -43,6 +43,11 @@ impl Stream {
         !self.chunks.is_empty()
     }
 
+    /// Whether neither bytes nor receives wait.
+    pub fn is_drained(&self) -> bool {
+        self.chunks.is_empty() && self.receives.is_empty()
+    }
+
     /// How many bytes wait, up to `limit`.
     #[inline]
     fn waiting(&self, held: &Slab<Message>, limit: usize) -> usize {
