@@ -45,7 +45,7 @@ pub enum Command {
     /// Measure this host's costs, and write them as a settings file
     Calibrate(calibrate::Options),
     /// Run an installed ucx_perftest and Ferrux by turns, and print the ratios
-    Compare(compare::Options),
+    Compare(Box<compare::Options>),
     /// Measure tag matching as the queues grow
     Matching(matching::Options),
     /// Measure the time and memory that a context and a worker take to start
