@@ -11,9 +11,12 @@ SIZES = [1, 4096, 8192, 1 << 20]
 
 
 async def serve(pipe):
-    served = asyncio.get_running_loop().create_future()
+    loop = asyncio.get_running_loop()
+    served, closed = loop.create_future(), asyncio.Event()
 
     async def echo(endpoint):
+        # After the last echo the client may have closed already, and UCXX then refuses a callback.
+        endpoint.set_close_callback(lambda: loop.call_soon_threadsafe(closed.set))
         for size in SIZES:
             message = np.empty(size, np.uint8)
             await endpoint.recv(message)
@@ -23,9 +26,7 @@ async def serve(pipe):
 
     listener = ucxx.create_listener(echo)
     pipe.send(listener.port)
-    endpoint, closed = await served, asyncio.Event()
-    loop = asyncio.get_running_loop()
-    endpoint.set_close_callback(lambda: loop.call_soon_threadsafe(closed.set))
+    await served
     await closed.wait()
     listener.close()
 
