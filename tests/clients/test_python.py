@@ -1,6 +1,7 @@
 """NIXL and UCXX, from their wheels."""
 
 import re
+import os
 import sys
 
 import pytest
@@ -25,7 +26,10 @@ def test_nixl_over_tcp():
     assert "8 transfers verified" in output
 
 
+@pytest.mark.parametrize("one_cpu", [False, True], ids=["free", "one_cpu"])
 @pytest.mark.parametrize("progress", ["thread", "blocking", "polling"])
-def test_ucxx_listener_and_echo(progress):
-    command = [sys.executable, PROGRAMS / "ucxx_echo.py"]
+def test_ucxx_listener_and_echo(progress, one_cpu):
+    # On one CPU the sender never helps, so a rendezvous is copied within the receiver's call.
+    pinned = ["taskset", "-c", min(os.sched_getaffinity(0))] if one_cpu else []
+    command = [*pinned, sys.executable, PROGRAMS / "ucxx_echo.py"]
     assert "4 sizes verified" in run(*command, processes=2, env={"UCXPY_PROGRESS_MODE": progress})

@@ -116,7 +116,10 @@ static void rendezvous(size_t size)
     void *send = deliver(KEEP, size, UCP_AM_SEND_FLAG_RNDV);
     settle();
     CHECK(attributes == UCP_AM_RECV_ATTR_FLAG_RNDV && ucp_request_check_status(send) == UCS_INPROGRESS);
-    OK(finish(ucp_am_recv_data_nbx(b.worker, kept, incoming, size, &plain)));
+    /* UCXX counts on a rendezvous ending after this call, however quick the copy. */
+    void *receive = ucp_am_recv_data_nbx(b.worker, kept, incoming, size, &plain);
+    CHECK(UCS_PTR_IS_PTR(receive) && ucp_request_check_status(receive) == UCS_INPROGRESS);
+    OK(finish(receive));
     OK(finish(send));
     CHECK(arrived(size));
 

@@ -277,6 +277,7 @@ impl Engine {
             }
             return Posted::Done(outcome);
         }
+        let chosen_offer = posted.is_none() && message.offer().is_some();
         let op = Op::Receive(Receive {
             posted,
             ack: 0,
@@ -285,6 +286,13 @@ impl Engine {
         let key = core
             .requests
             .insert(Request::new(Some(cookie), op, Step::Awaiting, cursor));
+        if chosen_offer {
+            // It ends by an event even if the copy is done at once: UCXX loses an active message
+            // whose rendezvous completes within the call.
+            core.take(held, key);
+            self.settle();
+            return Posted::Pending(RequestId(key));
+        }
         self.launch(key, |engine| engine.core.take(held, key))
     }
 
