@@ -1,7 +1,7 @@
 """NIXL and UCXX, from their wheels."""
 
-import re
 import os
+import re
 import sys
 
 import pytest
