@@ -107,6 +107,8 @@ pub struct Peer {
     pub endpoint: Endpoint,
     pub met: Duration,
     pub calm: bool,
+    /// When a message showed that the peer has died, ahead of the endpoint.
+    died: Option<Duration>,
     jobs: Vec<Job>,
     /// For each flow, the next message, byte or counter value in each direction.
     sent: [u64; Flow::ALL.len()],
@@ -127,6 +129,7 @@ impl Peer {
             endpoint,
             met: now(),
             calm: false,
+            died: None,
             jobs: Vec::new(),
             sent: [0; _],
             received: [0; _],
@@ -178,6 +181,12 @@ impl Peer {
             self.judge(flow, goal, outcome, tally);
         }
         if ended.is_none() {
+            let overdue = self.died.is_some_and(|since| now() - since > PATIENCE);
+            assert!(
+                !overdue,
+                "{} lost a message of {}, which lives",
+                self.own, self.id
+            );
             let flow = Flow::ALL[self.rng.usize(..Flow::ALL.len())];
             self.start_receive(worker, flow);
             self.start_send(flow);
@@ -280,6 +289,13 @@ impl Peer {
         let (bytes, word) = match outcome {
             Ok(done) => done,
             Err(Status::TimedOut | Status::Canceled) if flow == Flow::Hurried => return,
+            // It may have been offered by a peer that died before it was met. This endpoint is
+            // then a new one, which has yet to find that out.
+            Err(Status::ConnectionReset)
+                if matches!((flow, goal), (Flow::Active, Goal::Receive(_))) =>
+            {
+                return self.died = self.died.or(Some(now()));
+            }
             Err(status) => {
                 let gone = self.endpoint.ended().now().is_some();
                 return assert!(gone, "{what:?}: {status} on a working endpoint");
