@@ -22,7 +22,7 @@ on_routes!(
     a_forked_child_does_not_hide_its_parents_death,
     a_forked_child_tidies_up_and_opens_its_own_context,
 );
-// A card reads on while its owner is stopped, and datagrams take a stopped peer for dead.
+// A card reads on while its owner is stopped.
 on_routes!(
     [cma = Cma, shm = Shm, tcp4 = Tcp4, tcp6 = Tcp6]
     a_worker_is_dropped_while_its_peer_is_stopped

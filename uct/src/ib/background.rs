@@ -40,19 +40,24 @@ impl AsFd for Bell {
 pub struct Sleeper(Arc<Bell>);
 
 impl Sleeper {
-    /// Waits for `fd` to be readable. Returns false if the thread should end: because it was told
-    /// to, or because the descriptor has failed, as it does when a device is removed.
-    pub fn sleep(&self, fd: BorrowedFd<'_>, limit: Option<Duration>) -> bool {
-        let mut fds = [self.0.as_fd(), fd].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    /// Waits for one of `fds` to be readable. Returns false if the thread should end: because it was told
+    /// to, or because a descriptor has failed, as it does when a device is removed.
+    pub fn sleep<'a>(
+        &'a self,
+        fds: impl IntoIterator<Item = BorrowedFd<'a>>,
+        limit: Option<Duration>,
+    ) -> bool {
+        let fds = std::iter::once(self.0.as_fd()).chain(fds);
+        let mut fds = Vec::from_iter(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         let limit = limit.and_then(|limit| limit.try_into().ok());
         // A failure is a wake-up like any other.
         let _ = poll(&mut fds, limit.as_ref());
-        fds[0].revents().is_empty() && PollFlags::IN.contains(fds[1].revents())
+        fds[0].revents().is_empty() && fds.iter().all(|fd| PollFlags::IN.contains(fd.revents()))
     }
 
     /// Waits for that long. Returns false if the thread was told to end.
     pub fn nap(&self, time: Duration) -> bool {
-        self.sleep(self.0.as_fd(), Some(time))
+        self.sleep([], Some(time))
     }
 }
 

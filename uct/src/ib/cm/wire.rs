@@ -101,7 +101,7 @@ impl CmWire {
                 let bell = Arc::new(Bell::new()?);
                 let (exchange, ringer) = (Arc::clone(&exchange), Arc::clone(&bell));
                 let thread = Background::spawn("ferrux-cm", move |sleeper| {
-                    while sleeper.sleep(channel.as_fd(), None) {
+                    while sleeper.sleep([channel.as_fd()], None) {
                         let mut exchange = exchange.lock();
                         exchange.serve();
                         if !exchange.inbox.is_empty() {

@@ -214,6 +214,7 @@ impl<R: Copy + PartialEq> Station<R> {
                 .notices
                 .push((route, Notice::gone(call.from.get(), 0, reason)));
         }
+        post.met(route, call.from_station.get());
         let phase = Phase::Greeted(door.map(|door| door.token));
         let session = self.handle(self.links.next_key());
         let mut link = Link::new(phase, 0, peer_of(call, route), session);
@@ -229,6 +230,7 @@ impl<R: Copy + PartialEq> Station<R> {
                 let Ok(route) = post.route(&call.place) else {
                     return;
                 };
+                post.met(route, call.from_station.get());
                 (link.peer, link.session) = (peer_of(call, route), call.session.get());
                 (link.phase, link.owed) = (Phase::Open, Owed::empty());
                 link.patience.heard();

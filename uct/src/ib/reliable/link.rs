@@ -163,7 +163,10 @@ impl<R: Copy> Link<R> {
                 send(Desk::Worker, kind, self.probe, &held[..len], post)
             } else {
                 let (desk, kind, secret) = match (debt, &self.phase) {
-                    (Owed::INQUIRY, _) => (Desk::Sentinel, Kind::Probe, [0; 16]),
+                    (Owed::INQUIRY, _) => {
+                        post.inquire(peer.route, handle, peer.station);
+                        (Desk::Sentinel, Kind::Probe, [0; 16])
+                    }
                     (Owed::WELCOME, _) => (Desk::Worker, Kind::Welcome, [0; 16]),
                     (_, &Phase::Calling(secret)) => (Desk::Worker, Kind::Hello, secret),
                     _ => (Desk::Worker, Kind::Probe, [0; 16]),

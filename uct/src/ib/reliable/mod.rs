@@ -70,6 +70,13 @@ pub trait Post {
         self.send(route, Desk::Worker, link, [&lead, payload.bytes(), &[]])
     }
 
+    /// A link to the station at the end of a route has been granted.
+    fn met(&mut self, _route: Self::Route, _station: u64) {}
+
+    /// Asks by any means beyond datagrams whether that station's process exists. The answer is an
+    /// [`Arrival::Receipt`].
+    fn inquire(&mut self, _route: Self::Route, _link: u64, _station: u64) {}
+
     /// The local and remote socket addresses of a route.
     fn sockets(&self, _route: Self::Route) -> Option<(SocketAddr, SocketAddr)> {
         None

@@ -35,17 +35,26 @@ impl Roster {
         self.state.lock().1.remove(&station);
     }
 
+    /// Whether it has ever handed this identity out.
+    pub fn has_issued(&self, station: u64) -> bool {
+        station.wrapping_sub(self.first) < self.state.lock().0
+    }
+
+    /// Whether two identities come from one roster.
+    pub fn are_related(one: u64, other: u64) -> bool {
+        one.abs_diff(other) < 1 << 32
+    }
+
     /// The answer to a packet for the sentinel, and where to send it. Strangers get none.
     pub fn answer(&self, packet: &[u8]) -> Option<(Place, Vec<u8>)> {
         let (header, body) = Header::split(packet).filter(|it| it.0.kind == Kind::Probe)?;
         let (call, _) = Call::read_from_prefix(body).ok()?;
         let (to, about, station) = (call.from.get(), header.to.get(), call.station.get());
-        let (count, present) = &*self.state.lock();
-        let notice = match present.contains(&station) {
+        let notice = match self.state.lock().1.contains(&station) {
             true => Notice::alive(to, about),
             false => Notice::gone(to, about, Reason::Ended),
         };
-        (station.wrapping_sub(self.first) < *count)
+        self.has_issued(station)
             .then(|| (call.place, notice.as_bytes().to_vec()))
     }
 }

@@ -10,9 +10,12 @@ ucs::config_table! {
     pub struct UdConfig {
         prefix: "UD_",
         parent: ib: IbConfig,
-        /// How long a peer's process may stay silent before its links fail; at least 1s. A peer
-        /// that is busy answers from a thread, but one that is stopped, as by a debugger, cannot.
-        TIMEOUT => timeout: Time = "30s",
+        /// How long a peer's process may stay silent before its links fail; at least 1s. A thread
+        /// answers for a peer that is busy, and its card for one that is stopped.
+        TIMEOUT => timeout: Time = "10s",
+        /// For how many peer processes a port keeps an idle reliable queue pair, through which
+        /// their cards answer. The others time out if they are stopped, as by a debugger.
+        MAX_WITNESSES => max_witnesses: Count = "4096",
         /// How long a link waits for an acknowledgement before it asks what has arrived. Further
         /// waits double, up to 250ms.
         TIMER_TICK => timer_tick: Time = "5ms",

@@ -1,13 +1,15 @@
 //! Messages over unreliable datagrams: one queue pair serves every peer.
 //!
 //! The links are those of [`reliable`](super::reliable). This module gives them a [`wire`] on any
-//! [`queue`] layer, and a [`sentinel`] that answers for workers that are busy.
+//! [`queue`] layer, a [`sentinel`] that answers for workers that are busy, and a [`witness`] for
+//! processes that are stopped.
 
 mod config;
 pub mod outbox;
 pub mod queue;
 mod sentinel;
 mod wire;
+mod witness;
 
 use std::sync::Arc;
 
@@ -93,7 +95,10 @@ impl<Q: Datagrams> MemoryDomain for Domain<Q> {
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
         let sentinel = match &mut *self.sentinel.lock() {
             Some(sentinel) => Arc::clone(sentinel),
-            absent => Arc::clone(absent.insert(Arc::new(Sentinel::start(&self.port)?))),
+            absent => Arc::clone(absent.insert(Arc::new(Sentinel::start(
+                &self.port,
+                self.config.max_witnesses.get(),
+            )?))),
         };
         let wire = UdWire::<Q>::open(&self.port, &self.options, sentinel, &env.registrar)?;
         let station = wire.station();

@@ -1,12 +1,15 @@
 //! A datagram queue as a station's wire.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use ucs::{Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::queue::{Datagrams, Destination};
 use super::sentinel::Sentinel;
+use super::witness::{Process, Stations};
 use crate::ib::brief::Brief;
 use crate::ib::path::{Fixed, Gid, Path, PortAddress};
 use crate::ib::port::Port;
@@ -53,8 +56,18 @@ impl Whereabouts {
         zerocopy::transmute!(*place)
     }
 
-    pub fn worker(&self) -> u32 {
-        self.numbers.of(Desk::Worker)
+    /// How the port at the far end of `path` reaches a worker and a sentinel on this one.
+    pub fn here(port: &Port, path: &Path, [worker, sentinel]: [u32; 2]) -> Place {
+        zerocopy::transmute!(Self {
+            fixed: port.fixed,
+            gid: path.local,
+            peer_gid: path.remote,
+            numbers: Numbers::new(worker, sentinel),
+        })
+    }
+
+    pub fn number(&self, desk: Desk) -> u32 {
+        self.numbers.of(desk)
     }
 
     /// The way there from a port.
@@ -74,12 +87,49 @@ pub struct Route {
 // The size that the test of an idle link's state allows for.
 const _: () = assert!(size_of::<Route>() <= 16);
 
+/// What witnesses have confirmed, for a wire to report.
+#[derive(Default)]
+struct Receipts {
+    /// Spares every poll the lock.
+    any: AtomicBool,
+    list: Mutex<Vec<Arrival<'static, Route>>>,
+}
+
+/// A link's question whether its peer's process exists.
+pub struct Inquiry {
+    receipts: Arc<Receipts>,
+    link: u64,
+    route: Route,
+    station: u64,
+}
+
+impl Inquiry {
+    pub fn confirm(self) {
+        let (link, route, station) = (self.link, self.route, Some(self.station));
+        let mut list = self.receipts.list.lock();
+        list.push(Arrival::Receipt {
+            link,
+            route,
+            station,
+        });
+        self.receipts.any.store(true, Relaxed);
+    }
+}
+
+impl PartialEq for Inquiry {
+    fn eq(&self, other: &Self) -> bool {
+        // Each station masks its handles with a random number.
+        self.link == other.link
+    }
+}
+
 pub struct UdWire<Q: Datagrams> {
     queue: Q,
     port: Arc<Port>,
     /// By destination.
     paths: Vec<Path>,
     sentinel: Arc<Sentinel>,
+    receipts: Arc<Receipts>,
     station: u64,
     registrar: Registrar,
 }
@@ -109,6 +159,7 @@ impl<Q: Datagrams> UdWire<Q> {
             paths: Vec::new(),
             station: sentinel.roster.enter(),
             sentinel,
+            receipts: Arc::default(),
             registrar: registrar.clone(),
         })
     }
@@ -118,8 +169,14 @@ impl<Q: Datagrams> UdWire<Q> {
         self.station
     }
 
-    fn numbers(&self) -> Numbers {
-        Numbers::new(self.queue.number(), self.sentinel.number)
+    fn attend(&self, route: Route, station: u64, inquiry: Option<Inquiry>) {
+        let process = Process {
+            path: self.paths[route.destination as usize],
+            sentinel: route.numbers.of(Desk::Sentinel),
+        };
+        let (ours, theirs) = (self.station, station);
+        self.sentinel
+            .attend(process, Stations { ours, theirs }, inquiry);
     }
 }
 
@@ -147,12 +204,11 @@ impl<Q: Datagrams> Post for UdWire<Q> {
 
     fn return_place(&self, route: Route) -> Place {
         let path = &self.paths[route.destination as usize];
-        zerocopy::transmute!(Whereabouts {
-            fixed: self.port.fixed,
-            gid: path.local,
-            peer_gid: path.remote,
-            numbers: self.numbers(),
-        })
+        Whereabouts::here(
+            &self.port,
+            path,
+            [self.queue.number(), self.sentinel.number],
+        )
     }
 
     #[inline]
@@ -164,6 +220,24 @@ impl<Q: Datagrams> Post for UdWire<Q> {
     fn send(&mut self, route: Route, desk: Desk, _: u64, parts: [&[u8]; 3]) -> bool {
         self.queue
             .send(route.destination, route.numbers.of(desk), parts)
+    }
+
+    fn met(&mut self, route: Route, station: u64) {
+        self.attend(route, station, None);
+    }
+
+    fn inquire(&mut self, route: Route, link: u64, station: u64) {
+        let receipts = Arc::clone(&self.receipts);
+        self.attend(
+            route,
+            station,
+            Some(Inquiry {
+                receipts,
+                link,
+                route,
+                station,
+            }),
+        );
     }
 
     #[inline(always)]
@@ -182,7 +256,7 @@ impl<Q: Datagrams> Wire for UdWire<Q> {
     fn address(&self) -> Vec<u8> {
         let mut address = Vec::new();
         self.port.address().pack(&mut address);
-        address.extend(self.numbers().as_bytes());
+        address.extend(Numbers::new(self.queue.number(), self.sentinel.number).as_bytes());
         address
     }
 
@@ -201,6 +275,11 @@ impl<Q: Datagrams> Wire for UdWire<Q> {
 
     #[inline]
     fn receive(&mut self, mut report: impl FnMut(Arrival<'_, Route>)) -> Result<usize, Status> {
+        if self.receipts.any.load(Relaxed) {
+            let mut list = self.receipts.list.lock();
+            self.receipts.any.store(false, Relaxed);
+            list.drain(..).for_each(&mut report);
+        }
         self.queue
             .poll(|packet| report(Arrival::Packet(packet, None)))
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rustix::process::Signal;
 use ucs::Status;
 use uct::Sent;
 
@@ -9,7 +10,8 @@ use super::checks::{
     self, a_dropped_worker_is_unreachable, few_receive_buffers_serve_many_links,
     limit_locked_memory,
 };
-use conformance::harness::{Net, Node, Note, Subject, during, in_own_process, until};
+use conformance::harness::{Child, End, Net, Node, Note, Subject, during, in_own_process, until};
+use conformance::peers::{admit, join_parent};
 
 on_both!("ud_verbs": a_peer_that_computes_is_not_given_up a_dead_process_is_unreachable
     a_dropped_worker_is_unreachable few_receive_buffers_serve_many_links);
@@ -71,6 +73,49 @@ fn stand_in_late_completion_waits_for_the_peer() {
     during(Duration::from_millis(100), || _ = net.nodes[0].progress());
     assert_eq!(net.log(near).drained, before);
     net.until(|net| net.log(near).drained > before);
+}
+
+/// Stops a peer that has a message to acknowledge.
+fn with_a_stopped_peer(subject: Subject, check: impl Fn(&mut Net, End, &mut Child)) {
+    let subject = subject.with("UD_TIMEOUT", "2s");
+    let mut child = Child::spawn(|parent| {
+        let (mut net, end) = join_parent(&subject, parent);
+        for seed in 0.. {
+            net.expect(end, &[Note::new(seed, 8)]);
+            net.send(end, &Note::new(seed, 9));
+        }
+    });
+    let mut net = Net::of(&subject, 1);
+    let end = admit(&mut net, &mut child);
+    net.send(end, &Note::new(0, 8));
+    net.expect(end, &[Note::new(0, 9)]);
+    // The sentinels meet in the background.
+    during(Duration::from_secs(2), || _ = net.nodes[0].progress());
+    child.signal(Signal::STOP);
+    net.send(end, &Note::new(1, 8));
+    check(&mut net, end, &mut child);
+    child.signal(Signal::KILL);
+    assert_eq!(net.closed(end), Status::PeerTimeout);
+}
+
+// The stand-in's cards stop with their process.
+#[test]
+#[ignore = "needs the RDMA guest"]
+fn guest_a_stopped_peer_is_not_given_up_until_it_is_killed() {
+    with_a_stopped_peer(super::guest("ud_verbs"), |net, end, child| {
+        during(Duration::from_secs(7), || _ = net.nodes[0].progress());
+        assert_eq!(net.log(end).closed, None);
+        child.signal(Signal::CONT);
+        net.expect(end, &[Note::new(1, 9)]);
+        child.signal(Signal::STOP);
+    });
+}
+
+#[test]
+#[ignore = "needs the RDMA guest"]
+fn guest_without_a_witness_a_stopped_peer_times_out() {
+    let subject = super::guest("ud_verbs").with("UD_MAX_WITNESSES", "0");
+    with_a_stopped_peer(subject, |net, end, _| _ = net.closed(end));
 }
 
 #[test]
