@@ -48,10 +48,11 @@ impl Claim<'_> {
         word >> SERIAL_SHIFT == u64::from(self.serial)
     }
 
-    /// Receiver: takes the first untaken chunk.
-    pub fn take_front(self) -> Option<u32> {
-        let old = self.update(|it| (!it.is_empty()).then(|| it.start + 1..it.end))?;
-        Some(old.start)
+    /// Receiver: takes up to `count` of the first untaken chunks.
+    pub fn take_front(self, count: u32) -> Option<Range<u32>> {
+        let cut = |it: &Range<u32>| it.start.saturating_add(count).min(it.end);
+        let old = self.update(|it| (!it.is_empty()).then(|| cut(&it)..it.end))?;
+        Some(old.start..cut(&old))
     }
 
     /// Sender: takes up to `count` of the last untaken chunks.
@@ -110,7 +111,9 @@ mod tests {
                     .collect()
             });
             (
-                std::iter::from_fn(|| claim.take_front()).collect(),
+                std::iter::from_fn(|| claim.take_front(2))
+                    .flatten()
+                    .collect(),
                 back.join().unwrap(),
             )
         });
@@ -137,7 +140,7 @@ mod tests {
         assert!(old.withdraw());
         new.open(1);
         assert_eq!(
-            (old.take_front(), old.seal(), old.commit()),
+            (old.take_front(1), old.seal(), old.commit()),
             (None, None, false)
         );
         assert!(new.commit() && !new.withdraw());

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use ucs::mpool::{Buffer, BufferPool};
 use ucs::slab::{Key, Slab};
 use ucs::{Result, Status};
-use uct::{Attr, IfaceId, Link, MemoryDomain, Waker};
+use uct::{Attr, Flow, IfaceId, Link, MemoryDomain, Waker};
 
 use super::admission::Admission;
 use super::dial::Call;
@@ -140,6 +140,8 @@ pub(super) struct Core {
     /// By endpoint.
     pub joining: HashMap<Key, Joining>,
     pub scratch: Vec<Key>,
+    /// The offers that `fetch` has yet to read, and whether whole.
+    pub reads: Vec<(Key, bool)>,
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
     pub budget: isize,
@@ -195,6 +197,7 @@ impl Engine {
             listeners: Slab::new(),
             joining: HashMap::default(),
             scratch: Vec::new(),
+            reads: Vec::new(),
             posting: None,
             budget: BUDGET,
             order: 0,
@@ -283,6 +286,13 @@ impl Engine {
 
     #[inline(never)]
     fn catch_up(&mut self) -> usize {
+        // More offers are likely behind one that leaves receives posted, and they move faster together.
+        if matches!(self.core.chores.front(), Some(Chore::Fetch(_)))
+            && self.core.after_match() == Flow::Continue
+            && !self.core.lent
+        {
+            self.net.progress(&mut self.core);
+        }
         self.core.relieve();
         self.fire_timers();
         self.advance();

@@ -26,6 +26,9 @@ use super::wire::{self, id};
 
 /// The most that one end copies before it looks at what the other has done.
 const CHUNK: usize = 1 << 20;
+/// Up to this length, the two ends share a run of offers by whole payloads, which halves their
+/// system calls.
+const LONGEST_WHOLE: u64 = 256 << 10;
 
 /// The sender's side of a link's board.
 #[derive(Default)]
@@ -177,22 +180,44 @@ impl Engine {
         self.core.endpoints[to].start(key, id, send.word, &header, 0);
     }
 
-    /// Starts to move an offer that a receive has matched.
-    pub(super) fn fetch(&mut self, held: Key) {
-        let Some((from, offered)) = self.core.offered(held) else {
-            return;
-        };
-        let (offer, Some(key)) = (offered.offer, offered.taker) else {
-            return;
+    /// Moves an offer that a receive has matched, and those that wait right behind it. The sender
+    /// is invited to all of them first, so that it writes some while we read others.
+    pub(super) fn fetch(&mut self, first: Key) {
+        let mut reads = std::mem::take(&mut self.core.reads);
+        let mut next = Some(first);
+        while let Some(held) = next {
+            next = match self
+                .core
+                .chores
+                .pop_front_if(|it| matches!(it, Chore::Fetch(_)))
+            {
+                Some(Chore::Fetch(next)) => Some(next),
+                _ => None,
+            };
+            let whole = next.is_some_and(|next| self.core.goes_whole(held, next));
+            if self.arrange(held, whole) {
+                reads.push((held, whole));
+            }
+        }
+        for (held, whole) in reads.drain(..) {
+            self.read_offer(held, whole);
+        }
+        self.core.reads = reads;
+    }
+
+    /// Settles how an offer moves. Returns whether we read it over a one-sided lane.
+    fn arrange(&mut self, held: Key, whole: bool) -> bool {
+        let Some((from, offer, key)) = self.core.matched_offer(held) else {
+            return false;
         };
         if offer.transport == LENT
             && self.core.endpoints.contains(from)
             && self.read_loan(from, held, key)
         {
-            return;
+            return false;
         }
         let Some(endpoint) = self.core.endpoints.get_mut(from) else {
-            return;
+            return false;
         };
         if endpoint.their_board.is_none() {
             let route = endpoint.spare.or(endpoint.route);
@@ -205,7 +230,8 @@ impl Engine {
             MemoryType::from_wire(offer.memory),
             usable,
         ) else {
-            return self.core.pull(held);
+            self.core.pull(held);
+            return false;
         };
         let ours = cursor.memory();
         let readable = self.core.lane_for(from, offer.transport, ours);
@@ -227,6 +253,7 @@ impl Engine {
                 address: local as u64,
                 transport: exported.transport,
                 alone: alone.into(),
+                whole: whole.into(),
             };
             self.core.tell(
                 from,
@@ -234,29 +261,40 @@ impl Engine {
                 offer.request,
                 &[help.as_bytes(), exported.key()],
             );
-            let Some((_, offered)) = self.core.offered(held) else {
-                return;
-            };
-            (offered.invited, offered.alone) = (true, alone);
-            if alone {
-                return;
+            if let Some((_, offered)) = self.core.offered(held) {
+                (offered.invited, offered.alone) = (true, alone);
             }
-            self.send_controls_now(from);
+            return !alone;
         }
-        match readable {
-            Some(lane) => self.read_offer(from, lane, held, key, offer),
-            None => self.core.pull(held),
+        if readable.is_none() {
+            self.core.pull(held);
         }
+        readable.is_some()
     }
 
-    fn read_offer(&mut self, from: Key, lane: usize, held: Key, key: Key, offer: wire::Offer) {
-        let mut result = Ok(());
-        while result.is_ok()
-            && let Some(chunk) = Offered::new(offer)
+    fn read_offer(&mut self, held: Key, whole: bool) {
+        let Some((from, offer, key)) = self.core.matched_offer(held) else {
+            return;
+        };
+        let Some(memory) = (self.core.requests.get(key))
+            .filter(|_| self.core.endpoints.contains(from))
+            .map(|it| it.cursor.memory())
+        else {
+            return;
+        };
+        self.send_controls_now(from);
+        // An earlier read may have cost us the lane.
+        let lane = self
+            .core
+            .lane_for(from, offer.transport, memory)
+            .ok_or(Status::Unreachable);
+        let mut result = lane.map(drop);
+        while let (Ok(lane), Ok(())) = (lane, result)
+            && let Some(taken) = Offered::new(offer)
                 .claim(&self.core.endpoints[from].their_board)
-                .and_then(Claim::take_front)
+                .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
         {
-            let range = bytes_of(offer.len as usize, offer.chunks, chunk..chunk + 1);
+            let range = bytes_of(offer.len as usize, offer.chunks, taken);
             let remote_key = Exported::copy_of(self.core.held[held].bytes());
             match self.copy_range(
                 from,
@@ -299,7 +337,7 @@ impl Engine {
             core.endpoints[to]
                 .claims
                 .view(claim?)?
-                .take_back(if alone { chunks } else { 1 })
+                .take_back(if alone || help.whole != 0 { chunks } else { 1 })
         };
         while let (Some(lane), None | Some(Ok(()))) = (lane, result)
             && let Some(taken) = take(&self.core)
@@ -337,12 +375,27 @@ impl Core {
         }
     }
 
+    /// An offer's endpoint, its terms, and the receive that has matched it.
+    fn matched_offer(&mut self, held: Key) -> Option<(Key, wire::Offer, Key)> {
+        let (from, offered) = self.offered(held)?;
+        Some((from, offered.offer, offered.taker?))
+    }
+
+    /// Whether one end should copy all of an offer, while the other takes the next. Two cores that
+    /// fill one buffer are better off with a half each.
+    fn goes_whole(&mut self, held: Key, next: Key) -> bool {
+        let [Some((from, offer, key)), Some((next_from, _, next_key))] =
+            [held, next].map(|it| self.matched_offer(it))
+        else {
+            return false;
+        };
+        let address = |key| self.requests.get(key).and_then(|it| it.cursor.address());
+        offer.len <= LONGEST_WHOLE && from == next_from && address(key) != address(next_key)
+    }
+
     /// Asks for a matched offer's payload as messages.
     pub fn pull(&mut self, held: Key) {
-        let Some((from, offered)) = self.offered(held) else {
-            return;
-        };
-        let (offer, Some(key)) = (offered.offer, offered.taker) else {
+        let Some((from, offer, key)) = self.matched_offer(held) else {
             return;
         };
         let pull = wire::Pull {

@@ -141,7 +141,9 @@ headers! {
         pub address: u64,
         pub transport: u32,
         /// Whether the receiver leaves all of the copying to the sender.
-        pub alone: u32,
+        pub alone: u16,
+        /// Whether either end takes all that is left of it at once.
+        pub whole: u16,
     }
 
     /// An answer.
