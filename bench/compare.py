@@ -81,6 +81,10 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
         common |= {"OMPI_MCA_pml": "ucx"}
         common |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
     preloaded = [str(options.ferrux_run), "--announce", *command]
+    if options.crossing:
+        placed = [str(Path(options.ferrux_run).with_name("ferrux-perf")), "placed"]
+        command = [*placed, options.crossing, "--", *command]
+        preloaded = [*placed, options.crossing, "--", *preloaded]
     found = [Side(FERRUX, preloaded, common, True)]
     if options.mode == "selection":
         names = FORCED if options.x == "shm" else ["eager", "stream"]
@@ -135,6 +139,7 @@ def parse() -> argparse.Namespace:
     add("--ranks", type=int, default=2, help="processes; a stream is from all others to one")
     add("--runs", type=int, default=5, help="how many times each side runs")
     add("--time", type=float, default=0.2, help="about how many seconds a run takes")
+    add("--crossing", help="as for `ferrux-perf compare`, between the first two CPUs: ..80ns")
     add("--ferrux-run", default=HERE.parent / "target/release/ferrux-run", help="the launcher")
     add("--program", type=Path, help="where to keep the C program; it is built if missing")
     add("--json", action="store_true", help="print each row's runs as one line of JSON")

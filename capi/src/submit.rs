@@ -102,9 +102,10 @@ pub fn postpone(
 ) -> Option<Reply> {
     if worker.is_shared()
         || params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        || !(params.memory()).map_or(worker.context.has_only_host_memory(), |it| {
-            it == MemoryType::Host
-        })
+        || !(params.memory()).map_or_else(
+            || worker.context.is_known_host(buffer.0),
+            |it| it == MemoryType::Host,
+        )
     {
         return None;
     }

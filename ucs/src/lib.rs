@@ -2,6 +2,7 @@
 
 pub mod config;
 mod counters;
+mod known_host;
 pub mod log;
 pub mod mpool;
 pub mod rcache;
@@ -9,4 +10,5 @@ pub mod slab;
 mod status;
 
 pub use counters::Counters;
+pub use known_host::KnownHost;
 pub use status::{Error, Result, Status};

@@ -121,6 +121,8 @@ impl Engine {
             (Op::Receive(_), Some(from)) if firm => self.core.drop_match(from, key, status),
             (Op::Receive(_) | Op::Wait(Wait::Force), _) => {}
             (Op::StreamReceive { .. }, Some(from)) => {
+                // A deadline may fall in the call that brought its bytes.
+                self.core.stream_filled(from);
                 self.core.endpoints[from]
                     .stream
                     .receives

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
-use ucs::{Error, Result, Status};
+use ucs::{Error, KnownHost, Result, Status};
 use uct::registry::{COMPONENTS, for_sockets, is_opt_in};
 use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, Shortcut};
 
@@ -46,6 +46,7 @@ pub struct Context {
     transports: Vec<Transport>,
     /// The domains that serve device memory. Without any, no pointer is ever looked up.
     devices: Vec<Arc<dyn MemoryDomain>>,
+    pub(super) known_host: KnownHost,
     shortcuts: Vec<(Shortcut, Arc<dyn MemoryDomain>)>,
 }
 
@@ -70,6 +71,7 @@ impl Context {
             pool,
             regions: Regions::default(),
             devices: devices.collect(),
+            known_host: KnownHost::default(),
             shortcuts: shortcuts.collect(),
             socket_transports: for_sockets(&settings)?,
             config,
@@ -111,16 +113,16 @@ impl Context {
         served.fold(MemoryTypes::HOST, MemoryTypes::with)
     }
 
-    /// Whether no transport knows any device memory.
-    #[inline]
-    pub fn has_only_host_memory(&self) -> bool {
-        self.devices.is_empty()
+    /// Whether an address is in host memory, if that takes no driver to tell.
+    #[inline(always)]
+    pub fn is_known_host(&self, address: usize) -> bool {
+        self.devices.is_empty() || self.known_host.holds(address)
     }
 
     /// The type of the memory at an address.
     #[inline]
     pub fn classify(&self, address: usize) -> MemoryType {
-        match self.has_only_host_memory() {
+        match self.is_known_host(address) {
             true => MemoryType::Host,
             false => self.ask_devices(address),
         }

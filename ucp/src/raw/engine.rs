@@ -88,6 +88,8 @@ pub(super) enum Chore {
     Stay(Key, &'static str, Status),
     /// Fetch a matched offer.
     Fetch(Key),
+    /// Complete the stream receive that has got some bytes from this endpoint.
+    Filled(Key),
     /// Deal this send's payload out to the rails.
     Stripe(Key),
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
@@ -360,6 +362,7 @@ impl Engine {
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
             Chore::Fetch(offer) => self.fetch(offer),
+            Chore::Filled(endpoint) => self.core.stream_filled(endpoint),
             Chore::Stripe(request) => self.stripe(request),
             Chore::Help(request, help, key) => {
                 self.help(request, help, &key);

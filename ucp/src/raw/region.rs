@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -81,6 +82,12 @@ impl Mapping {
     /// Whether an access that has begun may go on. Memory that we allocated lives as long as this.
     pub fn is_valid(&self) -> bool {
         !matches!(self.backing, Backing::Callers) || self.is_mapped()
+    }
+
+    /// Its addresses, if it is host memory that we allocated.
+    fn own_host_range(&self) -> Option<Range<usize>> {
+        let start = self.fields.address as usize;
+        matches!(self.backing, Backing::Shared(_)).then(|| start..start + self.fields.len as usize)
     }
 
     /// A cursor over part of the region, for use while the mapping is held and valid.
@@ -254,6 +261,9 @@ impl Context {
         }
         table.mappings[slot.index() as usize] = Some(Arc::clone(&mapping));
         table.publish(&fields, secret);
+        if let Some(range) = mapping.own_host_range() {
+            self.known_host.add(range);
+        }
         let has_cards = (self.transports().iter()).any(|it| {
             it.domain
                 .as_ref()
@@ -325,6 +335,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if let Some(range) = self.mapping.own_host_range() {
+            self.context.known_host.remove(range);
+        }
         // A forked child leaves the registrations to its parent.
         if self.process != std::process::id() {
             return std::mem::forget(Arc::clone(&self.context));

@@ -327,7 +327,7 @@ impl Inputs {
                 if shares && scheme != Scheme::Get {
                     lines.push(Line::new(
                         Protocol::Shared(lane),
-                        fixed + handshake,
+                        fixed + self.hop(),
                         per_byte / SHARING_GAIN,
                     ));
                 }

@@ -7,7 +7,8 @@ use ucs::slab::{Key, Slab};
 use uct::Flow;
 
 use super::cursor::Cursor;
-use super::engine::{Core, Engine};
+use super::endpoint::Endpoint;
+use super::engine::{Chore, Core, Engine};
 use super::flush::Duty;
 use super::held::{Envelope, Message, Place, Source};
 use super::inbound::Target;
@@ -29,6 +30,8 @@ pub(super) struct Stream {
     pub receives: VecDeque<Key>,
     /// Bytes that no receive has taken. There are none while a receive waits.
     chunks: VecDeque<Key>,
+    /// The receive that has bytes, and takes more until the poll ends.
+    filling: Option<Key>,
     /// How much we may send although we are throttled.
     pub wanted: usize,
     /// Whether we have asked the throttled peer for more since bytes last came.
@@ -259,11 +262,28 @@ impl Core {
         };
         let got = request.cursor.offset();
         request.outcome.len = got;
-        let enough = request.cursor.left() == 0
-            || got > 0 && got.is_multiple_of(granule)
-            || request.outcome.result.is_err();
-        if enough {
-            self.endpoints[from].stream.receives.pop_front();
+        let over = request.cursor.left() == 0 || request.outcome.result.is_err();
+        let endpoint = &mut self.endpoints[from];
+        if !over && granule == 1 && endpoint.inbound.left > 0 {
+            // More is on its way, and what this poll brings of it needs no further receive.
+            if endpoint.stream.filling.replace(key) != Some(key) {
+                self.chores.push_back(Chore::Filled(from));
+            }
+        } else if over || got > 0 && got.is_multiple_of(granule) {
+            endpoint.stream.receives.pop_front();
+            self.finish(key, Ok(()));
+        }
+    }
+
+    /// Completes the receive that a poll has filled in part.
+    pub fn stream_filled(&mut self, from: Key) {
+        if let Some(Endpoint { stream, .. }) = self.endpoints.get_mut(from)
+            && let Some(key) = stream.filling.take()
+            && stream
+                .receives
+                .pop_front_if(|front| *front == key)
+                .is_some()
+        {
             self.finish(key, Ok(()));
         }
     }
@@ -365,6 +385,7 @@ impl Core {
     }
 
     pub fn end_stream_receives(&mut self, from: Key, cause: Status) {
+        self.stream_filled(from);
         while let Some(key) = self.endpoints[from].stream.receives.pop_front() {
             self.finish(key, Err(cause));
         }

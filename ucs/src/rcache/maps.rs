@@ -28,7 +28,7 @@ const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<Query>(b'f' as u32, 17);
 
 /// The whole mapping around `address`, if it is private and anonymous. The pages of any other kind
 /// can be replaced from outside the process, as by truncating a file.
-pub(super) fn anonymous(address: usize) -> Option<Range<usize>> {
+pub fn anonymous(address: usize) -> Option<Range<usize>> {
     let maps = File::open("/proc/thread-self/maps").ok()?;
     let mut query = Query {
         size: size_of::<Query>() as u64,

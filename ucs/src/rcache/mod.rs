@@ -12,7 +12,7 @@
 mod config;
 mod fork;
 mod index;
-mod maps;
+pub(crate) mod maps;
 mod monitor;
 mod promise;
 mod recent;

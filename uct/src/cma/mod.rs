@@ -41,7 +41,7 @@ ucs::config_table! {
 fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let config: Config = settings.read()?;
     // Measured on Zen 4 and on Xeons, with bytes that the other core has just written.
-    let usual = if *IS_AMD { 11e9 } else { 4e9 };
+    let usual = if *IS_AMD { 11e9 } else { 4.3e9 };
     let cost = Cost {
         overhead: Cost::time_setting("UCX_CMA_OVERHEAD", config.overhead, 1.2e-6)?,
         latency: 0.0,

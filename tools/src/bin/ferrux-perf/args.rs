@@ -48,6 +48,9 @@ pub enum Command {
     Compare(Box<compare::Options>),
     /// Measure tag matching as the queues grow
     Matching(matching::Options),
+    /// For bench/compare.py
+    #[command(hide = true)]
+    Placed(compare::placement::Options),
     /// Measure the time and memory that a context and a worker take to start
     Startup(startup::Options),
 }

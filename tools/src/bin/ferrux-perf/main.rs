@@ -42,6 +42,7 @@ fn main() -> ExitCode {
         Some(Command::Calibrate(options)) => calibrate::run(options),
         Some(Command::Compare(options)) => compare::run(options),
         Some(Command::Matching(options)) => matching::run(options),
+        Some(Command::Placed(options)) => compare::placement::run(options),
         Some(Command::Startup(options)) => startup::run(options),
         None if peer.server.is_some() || peer.local || peer.loopback => client(&cli),
         None => server(&cli),

@@ -1,7 +1,7 @@
 //! Ferrux beside UCX: the same command lines, on the same CPUs, by turns.
 
 mod contender;
-mod placement;
+pub mod placement;
 mod plot;
 mod rows;
 
@@ -178,6 +178,9 @@ pub fn run(options: &Options) -> Result<()> {
             "cpus": setting.cpus,
             "flags": options.flags,
             "preloaded": options.preload.is_some(),
+            "crossing_ns": options.crossing.as_ref().map(|range| {
+                [range.start, range.end].map(|end| u64::try_from(end.as_nanos()).ok())
+            }),
         }))?;
     }
     if let Some(folder) = &options.plot {
@@ -196,7 +199,14 @@ fn measure(
 ) -> Result<Measured> {
     let bar = report::progress_bar()?.with_message(label(row));
     bar.set_length((options.rounds as u64).saturating_mul(2));
-    let placed = |run: &dyn Fn() -> _| placement::within(options.crossing.as_ref(), setting, run);
+    let placed = |run: &dyn Fn() -> Result<f64>| {
+        placement::within(
+            options.crossing.as_ref(),
+            setting.cpus,
+            setting.timeout,
+            run,
+        )
+    };
     let time = |side: usize, iterations| {
         placed(&|| {
             let time = contenders[side].time(row, iterations, setting);

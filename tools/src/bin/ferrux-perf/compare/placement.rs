@@ -1,14 +1,16 @@
 //! Runs that all see the CPUs at one distance, in a virtual machine whose host moves them about.
 
+use std::io::{self, Write};
 use std::ops::Range;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use clap::Args;
 use ucs::config::{Time, Value};
 
-use super::contender::Setting;
 use crate::{bare, peer};
 
 /// The times that a cache line may take from the client's CPU to the server's.
@@ -26,25 +28,52 @@ pub fn parse(text: &str) -> Result<Crossing, &'static str> {
         .ok_or("expected a range of times, such as ..80ns or 120ns..200ns")
 }
 
+#[derive(Debug, Args)]
+pub struct Options {
+    #[arg(value_parser = parse)]
+    crossing: Crossing,
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+/// Passes on the output of one run of a command, made with the first two CPUs at that distance.
+pub fn run(Options { crossing, command }: &Options) -> Result<()> {
+    let cpus = Vec::from_iter(peer::allowed_cpus()?.into_iter().take(2));
+    let output = within(Some(crossing), &cpus, Duration::from_secs(60), || {
+        let output = Command::new(&command[0]).args(&command[1..]).output();
+        output.with_context(|| format!("cannot run {}", command[0]))
+    })?;
+    io::stdout().write_all(&output.stdout)?;
+    io::stderr().write_all(&output.stderr)?;
+    ensure!(
+        output.status.success(),
+        "{} failed ({})",
+        command[0],
+        output.status
+    );
+    Ok(())
+}
+
 /// Repeats `run` until the crossing is as wanted both before and after it.
-pub fn within(
+pub fn within<T>(
     wanted: Option<&Crossing>,
-    setting: &Setting<'_>,
-    run: impl Fn() -> Result<f64>,
-) -> Result<f64> {
+    cpus: &[usize],
+    timeout: Duration,
+    run: impl Fn() -> Result<T>,
+) -> Result<T> {
     let Some(wanted) = wanted else { return run() };
-    let deadline = Instant::now() + setting.timeout;
+    let deadline = Instant::now() + timeout;
     loop {
-        let attempt = awake(setting.cpus, || {
-            let before = bare::crossing(setting.cpus)?;
+        let attempt = awake(cpus, || {
+            let before = bare::crossing(cpus)?;
             if !wanted.contains(&before) {
                 return anyhow::Ok(Err(before));
             }
-            let (time, after) = (run()?, bare::crossing(setting.cpus)?);
-            Ok(wanted.contains(&after).then_some(time).ok_or(after))
+            let (result, after) = (run()?, bare::crossing(cpus)?);
+            Ok(wanted.contains(&after).then_some(result).ok_or(after))
         })?;
         match attempt {
-            Ok(time) => return Ok(time),
+            Ok(result) => return Ok(result),
             Err(found) => ensure!(
                 Instant::now() < deadline,
                 "a cache line takes {found:?} between the CPUs; widen --crossing, or pick others with -c"
