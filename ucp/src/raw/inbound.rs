@@ -381,6 +381,9 @@ impl Sink for Core {
                     id: id::TAG_LONG, ..
                 }),
             ) => self.syncs_arrived(from, burst),
+            (Some((_, Some(from))), Some(Message { id: id::STREAM, .. })) => {
+                (self.streams_arrived(from, burst), Flow::Continue)
+            }
             _ => (0, Flow::Continue),
         }
     }

@@ -28,7 +28,7 @@ use super::wire::{self, id};
 const CHUNK: usize = 1 << 20;
 /// Up to this length, the two ends share a run of offers by whole payloads, which halves their
 /// system calls.
-const LONGEST_WHOLE: u64 = 256 << 10;
+pub(super) const LONGEST_WHOLE: u64 = 256 << 10;
 
 /// The sender's side of a link's board.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use ucs::Status;
 use ucs::slab::{Key, Slab};
-use uct::Flow;
+use uct::{Burst, Flow};
 
 use super::cursor::Cursor;
 use super::endpoint::Endpoint;
@@ -296,6 +296,35 @@ impl Core {
             return self.receive(from, Target::Stream, len, first);
         }
         self.stream_bytes(from, first).map(|()| Flow::Continue)
+    }
+
+    /// Gathers the first pieces of a burst in the last chunk, and returns how many.
+    #[inline(never)]
+    pub fn streams_arrived(&mut self, from: Key, burst: Burst<'_>) -> usize {
+        let endpoint = &mut self.endpoints[from];
+        let Some(&last) = endpoint
+            .stream
+            .chunks
+            .back()
+            .filter(|_| endpoint.inbound.left == 0)
+        else {
+            return 0;
+        };
+        let chunk = &mut self.held[last];
+        let (room, mut len, mut count) = (chunk.room(), 0, 0);
+        for piece in burst.take_while(|it| it.id == id::STREAM && it.word == it.bytes.len() as u64)
+        {
+            let Some(place) = room.get_mut(len..len + piece.bytes.len()) else {
+                break;
+            };
+            place.copy_from_slice(piece.bytes);
+            (len, count) = (len + piece.bytes.len(), count + 1);
+        }
+        chunk.filled(len);
+        chunk.len += len;
+        endpoint.stream.asked &= count == 0;
+        self.report_readable(from);
+        count
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 
 use ucs::{Status, slab::Key};
-use uct::{Burst, Flow, Scope, Sent};
+use uct::{Burst, Flow, MemoryType, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -14,6 +14,7 @@ use super::inbound::Target;
 use super::inbox::Letter;
 use super::matcher::Pattern;
 use super::outbound::MESSAGE_WEIGHT;
+use super::rendezvous::LONGEST_WHOLE;
 use super::request::{Op, Outbound, Receive, Request, Step};
 use super::select::Protocol;
 use super::wire::{self, id};
@@ -289,8 +290,14 @@ impl Engine {
         if chosen_offer {
             // It ends by an event even if the copy is done at once: UCXX loses an active message
             // whose rendezvous completes within the call.
+            let joins_a_run = core.held[held].len as u64 <= LONGEST_WHOLE
+                && core.requests[key].cursor.memory() == MemoryType::Host;
             core.take(held, key);
-            self.settle();
+            // The next progress call fetches short ones together.
+            match joins_a_run {
+                true => self.rouse(),
+                false => self.settle(),
+            }
             return Posted::Pending(RequestId(key));
         }
         self.launch(key, |engine| engine.core.take(held, key))

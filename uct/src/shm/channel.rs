@@ -12,7 +12,7 @@ use ucs::Status;
 use super::doorbell::Doorbell;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer};
 use super::segment::{Ring, Segment, Signals};
-use super::shuttle::Shuttle;
+use super::shuttle::Shuttles;
 use super::socket::Packet;
 use crate::processor::{IS_AMD, pauses_in};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
@@ -23,7 +23,7 @@ const CHUNK: usize = 8 << 10;
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
 const BURST: usize = 16;
-/// The time between a send by the shuttle and the first look for its answer. It is less than any
+/// The time between a send by a shuttle and the first look for its answer. It is less than any
 /// round trip.
 const ANSWER_DELAY: Duration = Duration::from_nanos(75);
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
@@ -52,7 +52,7 @@ pub(super) enum Attention {
 pub(super) struct Channel {
     pub producer: Producer<Ring>,
     pub consumer: Consumer<Ring>,
-    shuttle: Shuttle,
+    shuttles: Shuttles,
     pub segment: Arc<Segment>,
     pub token: u64,
     /// Missing until the hello is sent, and once the link has ended.
@@ -97,7 +97,7 @@ impl Channel {
         Self {
             producer: Producer::new(outgoing),
             consumer: Consumer::new(incoming),
-            shuttle: Shuttle::new(segment.line(), segment.side),
+            shuttles: Shuttles::new(segment.lines(), segment.side),
             segment,
             token,
             socket: None,
@@ -140,10 +140,10 @@ impl Channel {
         if first.len() + second.len() > INLINE {
             return false;
         }
-        if self.shuttle.is_held()
+        if self.shuttles.is_ready()
             && let Some(place) = self.producer.place()
         {
-            self.shuttle.send(place, id, word, first, second);
+            self.shuttles.send(place, id, word, first, second);
             (self.pauses, self.streak) = (self.answer_pauses, 0);
             return true;
         }
@@ -250,21 +250,23 @@ impl Channel {
     /// Whether nothing has arrived.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
-        self.consumer.is_empty() && !self.shuttle.is_due(self.consumer.place())
+        self.consumer.is_empty() && self.shuttles.due(self.consumer.place()).is_none()
     }
 
     /// Gives the peer time to write, as a look before then would take its line away. With other
     /// links to poll, that takes long enough.
     #[inline(never)]
-    pub fn hold_off(&mut self, alone: bool) {
+    pub fn hold_off(&mut self) {
         let pauses = mem::take(&mut self.pauses);
         let streaming = self.streak >= STREAK;
         // A stream that this end has answered is over.
-        if !alone || (!streaming && pauses > self.answer_pauses) {
+        if !streaming && pauses > self.answer_pauses {
             return;
         }
         for _ in 0..pauses {
-            if !streaming && !self.consumer.is_empty() {
+            if !streaming
+                && (!self.consumer.is_empty() || self.shuttles.has_crossed(self.consumer.place()))
+            {
                 break;
             }
             spin_loop();
@@ -273,7 +275,13 @@ impl Channel {
 
     /// Delivers a bounded number of records, and returns how many. The link must not be quiet.
     #[inline(always)]
-    pub fn receive(&mut self, poll: u64, sink: &mut dyn Sink, lending: &mut bool) -> usize {
+    pub fn receive(
+        &mut self,
+        poll: u64,
+        alone: bool,
+        sink: &mut dyn Sink,
+        lending: &mut bool,
+    ) -> usize {
         self.quiet = 0;
         let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
         // With a send in between, two records in a row are two exchanges and no burst.
@@ -281,8 +289,9 @@ impl Channel {
             return self.receive_many(sink, lending);
         }
         self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
-        // An answer by the ring would wait for its line, so that travels meanwhile.
-        if mem::take(&mut self.answered) {
+        // An answer by the ring would wait for its line, so that travels meanwhile. Among several
+        // peers, the next message is as likely to be for another.
+        if mem::take(&mut self.answered) && alone {
             self.producer.expect_push();
         }
         // After a quiet spell a second record is unlikely, and looking for one can cost a cache
@@ -294,11 +303,11 @@ impl Channel {
 
     #[inline(never)]
     fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
-        let (mut records, mut lent, mut bursts) = (0, false, true);
+        let (mut records, mut lent, mut refusals) = (0, false, 0);
         loop {
-            // A sink that has refused one burst is likely to refuse the next.
-            let burst = bursts
-                .then(|| self.deliver_burst(sink, &mut bursts))
+            // A sink that has refused two bursts is likely to refuse the next.
+            let burst = (refusals < 2)
+                .then(|| self.deliver_burst(sink, &mut refusals))
                 .flatten();
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(sink)));
             records += count;
@@ -323,12 +332,13 @@ impl Channel {
         records
     }
 
-    /// Delivers some of the next records, if they are a burst and the sink is `willing`.
+    /// Delivers some of the next records, if they are a burst and the sink takes it.
     #[inline(always)]
-    fn deliver_burst(&mut self, sink: &mut dyn Sink, willing: &mut bool) -> Option<(usize, Flow)> {
+    fn deliver_burst(&mut self, sink: &mut dyn Sink, refusals: &mut u8) -> Option<(usize, Flow)> {
         let (lines, place) = (self.consumer.burst(BURST), self.consumer.place());
-        // A message in the shuttle ends the burst at its place.
-        let before_shuttle = (self.shuttle.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));
+        // A message in a shuttle ends the burst at its place.
+        let before_shuttle =
+            (self.shuttles.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));
         let lines = &lines[..lines.len().min(before_shuttle)];
         if lines.is_empty() {
             return None;
@@ -336,15 +346,15 @@ impl Channel {
         let (count, flow) = sink.burst(self.token, Burst::new(lines));
         let count = count.min(lines.len() / LINE);
         self.consumer.skip(count);
-        *willing = count > 0;
-        willing.then_some((count, flow))
+        *refusals = if count > 0 { 0 } else { *refusals + 1 };
+        (count > 0).then_some((count, flow))
     }
 
     /// Delivers what `is_quiet` saw.
     #[inline(always)]
     fn deliver(&mut self, sink: &mut dyn Sink) -> Flow {
-        if self.shuttle.is_due(self.consumer.place()) {
-            if let Some(message) = self.shuttle.take() {
+        if let Some(line) = self.shuttles.due(self.consumer.place()) {
+            if let Some(message) = self.shuttles.take(line) {
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {

@@ -66,7 +66,8 @@ impl Doorbell {
     }
 }
 
-fn bits(mut word: u64) -> impl Iterator<Item = usize> {
+/// The places of a word's set bits.
+pub(super) fn bits(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let bit = (word != 0).then(|| word.trailing_zeros() as usize)?;
         word &= word - 1;

@@ -10,7 +10,7 @@ use rustix::net::{Shutdown, shutdown};
 use ucs::{Status, slab::Slab};
 
 use super::channel::{Attention, Channel};
-use super::doorbell::{Doorbell, MARKS};
+use super::doorbell::{Doorbell, MARKS, bits};
 use super::ring::Budget;
 
 use crate::{Link, Registrar, Rest, Sink};
@@ -166,36 +166,68 @@ impl Links {
             events = self.do_chores(sink);
         }
         self.polls += 1;
-        for &link in &self.polled {
-            let channel = &mut self.channels[link];
-            if channel.pauses > 0 {
-                channel.hold_off(self.polled.len() == 1);
-            }
-            if channel.is_quiet() {
-                if channel.producer.is_unprepared() {
-                    cold_path();
-                    channel.producer.prepare();
-                }
-                continue;
-            }
-            if let Some(earlier) = channel.after {
+        let [link] = self.polled[..] else {
+            return events + self.poll_several(sink);
+        };
+        let channel = &mut self.channels[link];
+        if channel.pauses > 0 {
+            channel.hold_off();
+        }
+        if channel.is_quiet() {
+            if channel.producer.is_unprepared() {
                 cold_path();
-                // The peer wrote its last record there before it wrote this one.
-                if self.channels.get(earlier).is_none_or(Channel::is_quiet) {
-                    self.channels[link].after = None;
-                    events += 1;
-                }
-                continue;
+                channel.producer.prepare();
             }
-            events += channel.receive(self.polls, sink, &mut self.lending);
-            self.has_chores |= self.lending;
-            if channel.consumer.owes_credit() || channel.broken {
-                cold_path();
-                self.owing.push(link);
-                self.has_chores = true;
+            return events;
+        }
+        events + self.receive(link, true, sink)
+    }
+
+    /// Looks at all the links before it acts on any, so that their cache misses overlap.
+    #[inline(never)]
+    fn poll_several(&mut self, sink: &mut dyn Sink) -> usize {
+        let (mut events, mut unprepared) = (0, false);
+        for first in (0..self.polled.len()).step_by(u64::BITS as usize) {
+            let mut news = 0;
+            for (bit, &link) in (0..u64::BITS).zip(&self.polled[first..]) {
+                let channel = &self.channels[link];
+                news |= u64::from(!channel.is_quiet()) << bit;
+                unprepared |= channel.producer.is_unprepared();
+            }
+            for bit in bits(news) {
+                events += self.receive(self.polled[first + bit], false, sink);
+            }
+        }
+        if unprepared && events == 0 {
+            for &link in &self.polled {
+                let producer = &mut self.channels[link].producer;
+                if producer.is_unprepared() {
+                    producer.prepare();
+                }
             }
         }
         events
+    }
+
+    /// Delivers from a link that is not quiet, and may be the only one that is polled.
+    #[inline(always)]
+    fn receive(&mut self, link: Link, alone: bool, sink: &mut dyn Sink) -> usize {
+        let channel = &mut self.channels[link];
+        if let Some(earlier) = channel.after {
+            cold_path();
+            // The peer wrote its last record there before it wrote this one.
+            let is_due = self.channels.get(earlier).is_none_or(Channel::is_quiet);
+            self.channels[link].after = (!is_due).then_some(earlier);
+            return is_due.into();
+        }
+        let records = channel.receive(self.polls, alone, sink, &mut self.lending);
+        self.has_chores |= self.lending;
+        if channel.consumer.owes_credit() || channel.broken {
+            cold_path();
+            self.owing.push(link);
+            self.has_chores = true;
+        }
+        records
     }
 
     pub fn is_dormant(&self) -> bool {

@@ -39,11 +39,11 @@ pub(super) struct Signals {
     pub wants_room: Lone,
 }
 
-/// The line of the [`Shuttle`](super::shuttle::Shuttle), alone in its pair.
+/// The line of a [shuttle](super::shuttle), alone in its pair.
 #[repr(C, align(128))]
-struct Shuttled {
-    header: AtomicU64,
-    word: AtomicU64,
+pub(super) struct Line {
+    pub header: AtomicU64,
+    pub word: AtomicU64,
     bytes: [AtomicU64; INLINE / 8],
 }
 
@@ -54,7 +54,7 @@ struct Page<T>(T);
 #[repr(C)]
 struct Front {
     signals: [Signals; 2],
-    shuttled: Shuttled,
+    shuttles: [Line; 2],
     board: Page<[[AtomicU64; BOARD_WORDS]; 2]>,
 }
 
@@ -97,9 +97,9 @@ impl Segment {
         (read_by(1 - self.side), read_by(self.side))
     }
 
-    pub fn line(self: &Arc<Self>) -> Line {
-        Line {
-            shuttled: NonNull::from(&self.front().shuttled),
+    pub fn lines(self: &Arc<Self>) -> Lines {
+        Lines {
+            pair: NonNull::from(&self.front().shuttles),
             _segment: Arc::clone(self),
         }
     }
@@ -115,42 +115,35 @@ impl BoardWords for Segment {
     }
 }
 
-/// The memory of a link's shuttle.
-pub(super) struct Line {
-    shuttled: NonNull<Shuttled>,
+/// The memory of a link's shuttles.
+pub(super) struct Lines {
+    pair: NonNull<[Line; 2]>,
     _segment: Arc<Segment>,
 }
 
 // SAFETY: the pointer leads into the segment, which it keeps alive and which any thread may use.
-unsafe impl Send for Line {}
+unsafe impl Send for Lines {}
+
+impl Lines {
+    #[inline(always)]
+    pub fn get(&self, which: bool) -> &Line {
+        // SAFETY: it came from a reference into the segment.
+        let pair = unsafe { self.pair.as_ref() };
+        &pair[usize::from(which)]
+    }
+}
 
 impl Line {
     #[inline(always)]
-    fn get(&self) -> &Shuttled {
-        // SAFETY: it came from a reference into the segment.
-        unsafe { self.shuttled.as_ref() }
-    }
-
-    #[inline(always)]
-    pub fn header(&self) -> &AtomicU64 {
-        &self.get().header
-    }
-
-    #[inline(always)]
-    pub fn word(&self) -> &AtomicU64 {
-        &self.get().word
-    }
-
-    #[inline(always)]
     pub fn read(&self, into: &mut [u8; INLINE]) {
-        let words = into.as_chunks_mut().0.iter_mut().zip(&self.get().bytes);
+        let words = into.as_chunks_mut().0.iter_mut().zip(&self.bytes);
         words.for_each(|(into, word)| *into = word.load(Ordering::Relaxed).to_ne_bytes());
     }
 
     #[inline(always)]
     pub fn write(&self, at: usize, bytes: &[u8]) {
         assert!(bytes.len() <= INLINE && at <= INLINE - bytes.len());
-        let start = self.get().bytes.as_ptr().cast::<u8>().cast_mut();
+        let start = self.bytes.as_ptr().cast::<u8>().cast_mut();
         // SAFETY: the range is inside atomics, which nothing borrows as plain bytes.
         unsafe { copy(bytes, start.add(at)) };
     }
@@ -260,6 +253,14 @@ impl Memory for Ring {
             #[cfg(target_arch = "aarch64")]
             asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn demote(&self, at: usize) {
+        let line = self.start.as_ptr().wrapping_add(at);
+        // SAFETY: it is a hint that cannot fault, and that processors without it ignore.
+        unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) };
     }
 
     #[inline]

@@ -1,91 +1,127 @@
-//! One cache line that carries short messages back and forth, beside a link's rings.
+//! Two cache lines that carry short messages back and forth, beside a link's rings.
 //!
 //! A line in a ring crosses between the cores twice for each message: the writer takes it from the
 //! reader that polls it, and the reader fetches it again. A reply that overwrites the message which
-//! it answers finds the line at hand, and so takes one crossing.
+//! it answers finds the line at hand, and so takes one crossing. A ping-pong needs one such line,
+//! and two ends that send at once need one each.
 //!
-//! The end that received the last message holds the line, and only the holder writes. A message
-//! names the place in its sender's ring that it goes before, so the two keep one order.
+//! The end that received a line's last message holds it, and only the holder writes. A message names
+//! the place in its sender's ring that it goes before, and its turn among the sender's other
+//! messages here, so all keep one order.
 
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::ring::INLINE;
-use super::segment::Line;
+use super::segment::Lines;
 use crate::Message;
 
-// A header holds the id, the length, the writer and, in its upper half, the place.
-const WRITER_SHIFT: u32 = 16;
+// A header holds the id, the length, a stamp and, in its upper half, the place.
+const STAMP_SHIFT: u32 = 16;
+/// A stamp holds the writer, and this bit in every other message. No more than two are under way.
+const TURN: u64 = 4;
 
-pub(super) struct Shuttle {
-    line: Line,
-    /// The writer in this end's headers, and in the peer's.
+pub(super) struct Shuttles {
+    lines: Lines,
+    /// The stamps of the next message from this end, and from the peer.
     ours: u64,
     theirs: u64,
-    holding: bool,
-    /// A copy of the last message, which may be on loan while its answer overwrites the line.
-    landing: Box<[u8; INLINE]>,
+    held: [bool; 2],
+    /// The line that this end last read or wrote.
+    latest: bool,
+    /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
+    landings: Box<[[u8; INLINE]; 2]>,
 }
 
-impl Shuttle {
+impl Shuttles {
     /// The two ends give different sides, 0 and 1.
-    pub fn new(line: Line, side: usize) -> Self {
+    pub fn new(lines: Lines, side: usize) -> Self {
         Self {
-            line,
+            lines,
             ours: 1 + side as u64,
             theirs: 2 - side as u64,
-            holding: side == 1,
-            landing: Box::new([0; INLINE]),
+            held: [side == 0, side == 1],
+            latest: side == 1,
+            landings: Box::new([[0; INLINE]; 2]),
+        }
+    }
+
+    /// Whether this end holds a line.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.held[0] | self.held[1]
+    }
+
+    /// Sends at most [`INLINE`] bytes, ahead of the record at `place`. It must be ready.
+    #[inline(always)]
+    pub fn send(&mut self, place: usize, id: u8, word: u64, first: &[u8], second: &[u8]) {
+        let len = first.len() + second.len();
+        self.latest ^= !self.held[usize::from(self.latest)];
+        self.held[usize::from(self.latest)] = false;
+        let line = self.lines.get(self.latest);
+        line.write(0, first);
+        line.write(first.len(), second);
+        line.word.store(word, Relaxed);
+        let address = (place as u64) << 16 | self.ours;
+        self.ours ^= TURN;
+        let header = address << STAMP_SHIFT | (len as u64) << 8 | u64::from(id);
+        // Pairs with the load in `address`.
+        line.header.store(header, Release);
+    }
+
+    /// The place and stamp on a line, or 0 if this end holds it.
+    #[inline(always)]
+    fn address(&self, line: bool) -> u64 {
+        match self.held[usize::from(line)] {
+            true => 0,
+            false => self.lines.get(line).header.load(Acquire) >> STAMP_SHIFT,
         }
     }
 
     #[inline(always)]
-    pub fn is_held(&self) -> bool {
-        self.holding
+    fn is_due_on(&self, line: bool, place: usize) -> bool {
+        self.address(line) == (place as u64) << 16 | self.theirs
     }
 
-    /// Sends at most [`INLINE`] bytes, ahead of the record at `place`. This end must hold the line.
+    /// Whether a message has crossed this end's last one. That spares the line which the peer is
+    /// about to write.
     #[inline(always)]
-    pub fn send(&mut self, place: usize, id: u8, word: u64, first: &[u8], second: &[u8]) {
-        let len = first.len() + second.len();
-        self.holding = false;
-        self.line.write(0, first);
-        self.line.write(first.len(), second);
-        self.line.word().store(word, Relaxed);
-        let address = (place as u64) << 16 | self.ours;
-        let header = address << WRITER_SHIFT | (len as u64) << 8 | u64::from(id);
-        // Pairs with the load in `is_due`.
-        self.line.header().store(header, Release);
+    pub fn has_crossed(&self, place: usize) -> bool {
+        self.is_due_on(!self.latest, place)
     }
 
-    /// Whether a message goes before the record at `place`. The answer is final only once that
-    /// record has been seen.
+    /// The line of the message that goes before the record at `place`. The answer is final only
+    /// once that record has been seen.
     #[inline(always)]
-    pub fn is_due(&self, place: usize) -> bool {
-        !self.holding
-            && self.line.header().load(Acquire) >> WRITER_SHIFT
-                == (place as u64) << 16 | self.theirs
+    pub fn due(&self, place: usize) -> Option<bool> {
+        [!self.latest, self.latest]
+            .into_iter()
+            .find(|&line| self.is_due_on(line, place))
     }
 
-    /// The place of the record that the peer's message goes before, if there is one. The answer is
-    /// final only for records that have been seen.
+    /// The place of the record that the peer's next message goes before, if there is one. The
+    /// answer is final only for records that have been seen.
     #[inline(always)]
     pub fn place(&self) -> Option<usize> {
-        let address = self.line.header().load(Acquire) >> WRITER_SHIFT;
-        (!self.holding && address & 0xffff == self.theirs).then_some((address >> 16) as usize)
+        let mut addresses = [false, true].into_iter().map(|line| self.address(line));
+        let next = addresses.find(|address| address & 0xffff == self.theirs)?;
+        Some((next >> 16) as usize)
     }
 
-    /// Takes the message that is due, unless it is malformed.
+    /// Takes the message that is due on a line, unless it is malformed.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<Message<'_>> {
-        let header = self.line.header().load(Relaxed);
-        self.holding = true;
-        self.line.read(&mut self.landing);
+    pub fn take(&mut self, line: bool) -> Option<Message<'_>> {
+        let landing = &mut self.landings[usize::from(line)];
+        (self.held[usize::from(line)], self.latest) = (true, line);
+        self.theirs ^= TURN;
+        let line = self.lines.get(line);
+        let header = line.header.load(Relaxed);
+        line.read(landing);
         Some(Message {
             id: header as u8,
-            word: self.line.word().load(Relaxed),
-            bytes: self.landing.get(..usize::from((header >> 8) as u8))?,
+            word: line.word.load(Relaxed),
+            bytes: landing.get(..usize::from((header >> 8) as u8))?,
         })
     }
 }

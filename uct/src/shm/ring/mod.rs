@@ -70,6 +70,9 @@ pub(super) trait Memory {
     /// Starts to take a line from the other end's cache.
     fn fetch_for_writing(&self, _at: usize) {}
 
+    /// Moves a line that this end has written to the cache that both share.
+    fn demote(&self, _at: usize) {}
+
     /// Zeroes the first word of each of these lines.
     #[inline(always)]
     fn clear(&self, lines: Range<usize>) {
@@ -279,6 +282,10 @@ impl<M: Memory> Producer<M> {
         // Pairs with the loads in `Consumer`.
         self.memory
             .store(at, kind | flags | (len as u64) << 32, Release);
+        // The reader of a run is behind, and finds its lines sooner there.
+        if len <= INLINE && self.burst > 2 * LINE {
+            self.memory.demote(at);
+        }
     }
 
     /// Whether [`prepare`](Self::prepare) has work.
