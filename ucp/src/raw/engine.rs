@@ -142,6 +142,8 @@ pub(super) struct Core {
     /// By endpoint.
     pub joining: HashMap<Key, Joining>,
     pub scratch: Vec<Key>,
+    /// Where a short message's pieces are put together.
+    pub gathered: Vec<u8>,
     /// The offers that `fetch` has yet to read, and whether whole.
     pub reads: Vec<(Key, bool)>,
     /// The request that is being posted, and its outcome if it is over already.
@@ -199,6 +201,7 @@ impl Engine {
             listeners: Slab::new(),
             joining: HashMap::default(),
             scratch: Vec::new(),
+            gathered: Vec::new(),
             reads: Vec::new(),
             posting: None,
             budget: BUDGET,

@@ -16,7 +16,8 @@ use super::matcher::Pattern;
 
 /// Bounds the search that each receive makes.
 const CAPACITY: usize = 32;
-const LONGEST: usize = 48;
+/// A letter then takes two cache lines.
+const LONGEST: usize = 104;
 
 pub(super) struct Letter {
     pub tag: u64,
@@ -38,9 +39,10 @@ impl Inbox {
         Self(VecDeque::with_capacity(CAPACITY))
     }
 
+    /// Whether it is plain that the pattern accepts no message here.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn lacks(&self, pattern: Pattern) -> bool {
+        self.0.is_empty() || self.0.len() == 1 && !pattern.accepts(self.0[0].tag)
     }
 
     /// The oldest message that the pattern accepts, and its place.

@@ -38,6 +38,7 @@ mod report;
 mod request;
 mod rma;
 mod select;
+mod send;
 mod shelf;
 mod sockets;
 mod stage;

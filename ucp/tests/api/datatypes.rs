@@ -1,5 +1,8 @@
 //! Scatter-gather lists, and values that pack themselves.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use fastrand::Rng;
 use ucp::{Access, Datatype, Packed, Status};
 
@@ -8,6 +11,7 @@ use crate::harness::*;
 on_every_route!(
     lists_are_cut_differently_at_each_end,
     a_strided_value_packs_and_unpacks,
+    short_messages_in_pieces_wait_for_a_full_link,
     puts_gets_and_streams_take_every_datatype,
     a_datatypes_error_or_panic_fails_only_its_operation,
 );
@@ -149,6 +153,38 @@ fn a_strided_value_packs_and_unpacks(route: Route) {
             .into_iter()
             .for_each(|send| drop(pair.finish(send).unwrap()));
         pair.finish(plain).unwrap();
+    }
+}
+
+fn short_messages_in_pieces_wait_for_a_full_link(route: Route) {
+    let (pair, mut rng) = (Pair::new(route), Rng::with_seed(1));
+    let actives = Rc::new(RefCell::new(Vec::new()));
+    let kept = actives.clone();
+    pair.b
+        .on_active(1, move |_, message| kept.borrow_mut().push(message));
+    let messages: Vec<_> = (0..scaled(2000u64))
+        .map(|seed| pattern(seed, rng.usize(..6000)))
+        .collect();
+
+    // The first that finds no room is a tagged message in one round, and an active one in the other.
+    pair.exchange(8);
+    for bytes in &messages {
+        pair.ab.send(2, Rows::holding(bytes)).start().detach();
+    }
+    for bytes in &messages {
+        let got = pair.finish(pair.b.recv(2, vec![0; 6000]).start()).unwrap();
+        assert_same(got.bytes(), bytes);
+    }
+    pair.exchange(8);
+    for bytes in &messages {
+        let send = pair.ab.send_active(1, b"head", cut(&mut rng, bytes));
+        send.start().detach();
+    }
+    pair.until(|| actives.borrow().len() == messages.len());
+    for (message, bytes) in actives.take().into_iter().zip(&messages) {
+        assert_eq!(message.header(), b"head");
+        let got = pair.finish(message.recv(vec![0; 6000]).start()).unwrap();
+        assert_same(got.bytes(), bytes);
     }
 }
 

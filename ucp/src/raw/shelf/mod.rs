@@ -73,6 +73,14 @@ impl Shelf {
         count & self.places.len().wrapping_sub(1)
     }
 
+    /// Whether it is plain that no receive accepts `tag`. A collective often has one posted, while
+    /// other peers are a step ahead.
+    #[inline(always)]
+    pub fn refuses(&self, tag: u64) -> bool {
+        self.is_empty()
+            || self.tail - self.head == 1 && !self.places[self.slot(self.head)].pattern.accepts(tag)
+    }
+
     /// Adds a receive, if there is room.
     #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Option<Key> {
@@ -107,6 +115,9 @@ impl Shelf {
 
     #[inline(never)]
     fn deliver_out_of_order(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
+        if self.refuses(tag) {
+            return None;
+        }
         let link = self.find(tag)?;
         let place = &mut self.places[link.slot()];
         if place.spot.len() < bytes.len() {
@@ -226,8 +237,11 @@ impl Core {
     #[inline(never)]
     pub fn take_from_shelf(&mut self, tag: u64) -> Option<Key> {
         let shelf = &mut self.shelf;
-        if shelf.is_empty() {
+        if shelf.refuses(tag) {
             return None;
+        }
+        if shelf.places[shelf.slot(shelf.head)].pattern.accepts(tag) {
+            return Some(shelf.promote_oldest(&mut self.requests)?.1);
         }
         if let Some(link) = shelf.find(tag) {
             let (_, key, _) = shelf.places[link.slot()].promote(&mut self.requests);

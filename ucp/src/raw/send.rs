@@ -1,0 +1,255 @@
+//! How tagged and active messages start: straight from the call, eagerly, or as offers.
+
+use std::hint::cold_path;
+
+use ucs::slab::Key;
+use uct::{MemoryType, Scope, Sent};
+use zerocopy::IntoBytes;
+
+use super::cursor::Cursor;
+use super::engine::Engine;
+use super::flush::Duty;
+use super::outbound::MESSAGE_WEIGHT;
+use super::request::{Op, Outbound, Request, Step};
+use super::select::Protocol;
+use super::wire::{self, id};
+use super::{ActiveFlags, EndpointId, Outcome, Posted, RequestId};
+
+impl Outbound {
+    pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
+        let forced_eager = active.is_some_and(|flags| flags.contains(ActiveFlags::EAGER));
+        Self {
+            word,
+            active,
+            sync,
+            forced_eager,
+            announced: false,
+            claim: None,
+            chunks: 0,
+            pulled_by: 0,
+            lent: false,
+            ticket: 0,
+        }
+    }
+
+    /// What the send waits for once a message with this id has gone.
+    pub fn step_after(&mut self, id: u8) -> Step {
+        self.announced =
+            matches!(id, id::TAG_OFFER | id::ACTIVE_OFFER) || self.sync && id != id::DATA;
+        if self.announced {
+            Step::Awaiting
+        } else {
+            Step::Draining
+        }
+    }
+}
+
+impl Engine {
+    /// Sends a whole message straight from the call, if nothing is ahead of it and there is room.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        to: Key,
+        id: u8,
+        word: u64,
+        parts: [&[u8]; 2],
+    ) -> Option<Sent> {
+        let [header, payload] = parts;
+        let endpoint = self.core.endpoints.get(to)?;
+        let len = header.len() + payload.len();
+        if len >= endpoint.inline_below || self.core.budget <= 0 {
+            cold_path();
+            return None;
+        }
+        let route = endpoint.route?;
+        let iface = &mut self.net[route.iface];
+        let sent = match header.is_empty() {
+            true => iface.send_short(route.link, id, word, payload),
+            false => iface
+                .send(route.link, id, word, header, payload)
+                .map(|sent| sent.0),
+        };
+        let sent = sent.ok().filter(|&sent| sent != Sent::Busy)?;
+        // No descriptor announces a message to this very worker.
+        if self.core.armed {
+            cold_path();
+            if self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
+                self.rouse();
+            }
+        }
+        self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
+        self.core.counters.short_sends += 1;
+        Some(sent)
+    }
+
+    /// The result of a send that `send_short` took.
+    #[inline(always)]
+    pub(super) fn short_sent(&mut self, to: Key, sent: Sent, cookie: u64) -> Posted {
+        match sent {
+            Sent::Done => Posted::Done(Outcome::OK),
+            _ => self.await_drain(EndpointId(to), cookie),
+        }
+    }
+
+    /// The request of the send that has just answered [`Sent::Queued`].
+    #[inline(never)]
+    pub fn await_drain(&mut self, EndpointId(to): EndpointId, cookie: u64) -> Posted {
+        let key = self.core.enlist_with(to, Duty::MESSAGE, || {
+            let op = Op::StreamSend { started: true };
+            Request::new(Some(cookie), op, Step::Draining, Cursor::EMPTY)
+        });
+        self.core.endpoints[to].draining.push(key);
+        self.rouse();
+        Posted::Pending(RequestId(key))
+    }
+
+    /// A short synchronous message goes straight from the call too, and names its request.
+    #[inline(always)]
+    pub(super) fn post_sync_send(
+        &mut self,
+        to: Key,
+        tag: u64,
+        mut cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        let send = || Outbound::new(tag, None, true);
+        let lead = wire::Long {
+            len: cursor.len() as u64,
+            ack: self.core.requests.next_key().to_bits(),
+        };
+        if let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.send_short(to, id::TAG_LONG, tag, [lead.as_bytes(), bytes])
+        {
+            // A flush waits only for the message to leave.
+            let duties = match sent {
+                Sent::Done => Duty::MESSAGE - Duty::FLUSH,
+                _ => Duty::MESSAGE,
+            };
+            let key = self.core.enlist_with(to, duties, || {
+                let send = Outbound {
+                    announced: true,
+                    ..send()
+                };
+                let op = Op::Send(send);
+                let mut request = Request::new(Some(cookie), op, Step::Awaiting, Cursor::EMPTY);
+                // An outcome of zeros is copied through the stack, which waits for the ring's line.
+                request.outcome.word = tag;
+                request
+            });
+            if sent == Sent::Queued {
+                self.core.endpoints[to].draining.push(key);
+            }
+            self.rouse();
+            return Posted::Pending(RequestId(key));
+        }
+        self.post_send(to, send(), &[], cursor.moved(), cookie)
+    }
+
+    /// Starts a tagged or active message that has not left from where it lies.
+    #[inline(never)]
+    pub(super) fn post_send(
+        &mut self,
+        to: Key,
+        send: Outbound,
+        header: &[u8],
+        cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        let is_in_pieces = cursor.address().is_none() && cursor.memory() == MemoryType::Host;
+        let len = header.len().saturating_add(cursor.len());
+        let flags = send.active.unwrap_or_default();
+        if is_in_pieces
+            && !(send.sync || flags.contains(ActiveFlags::RENDEZVOUS))
+            && (self.core.endpoints.get(to)).is_some_and(|it| len < it.inline_below)
+        {
+            let mut room = std::mem::take(&mut self.core.gathered);
+            room.resize(room.len().max(len), 0);
+            let posted = self.send_gathered(to, send, header, cursor, &mut room[..len], cookie);
+            self.core.gathered = room;
+            return posted;
+        }
+        self.queue_send(to, send, header, cursor, cookie)
+    }
+
+    /// Sends a short message that is in pieces straight from the call, by way of `whole`.
+    #[inline(always)]
+    fn send_gathered(
+        &mut self,
+        to: Key,
+        mut send: Outbound,
+        header: &[u8],
+        mut cursor: Cursor,
+        whole: &mut [u8],
+        cookie: u64,
+    ) -> Posted {
+        let (front, payload) = whole.split_at_mut(header.len());
+        front.copy_from_slice(header);
+        if let Err(status) = cursor.read(&self.core.context, payload) {
+            return Err(status).into();
+        }
+        let id = send.active.map_or(id::TAG, |_| id::ACTIVE);
+        if let Some(sent) = self.send_short(to, id, send.word, [&[], whole]) {
+            return self.short_sent(to, sent, cookie);
+        }
+        // A packer runs only once, so the bytes wait as a header. That is the same on the wire.
+        send.forced_eager = true;
+        self.queue_send(to, send, whole, Cursor::EMPTY, cookie)
+    }
+
+    #[inline(never)]
+    fn queue_send(
+        &mut self,
+        to: Key,
+        send: Outbound,
+        header: &[u8],
+        cursor: Cursor,
+        cookie: u64,
+    ) -> Posted {
+        if let Err(status) = self.core.usable(to) {
+            return Err(status).into();
+        }
+        let mut request = Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor);
+        if !header.is_empty() {
+            match self.core.pool.get(header.len()) {
+                Ok(copy) => request.owned.insert(copy).copy_from_slice(header),
+                Err(status) => return Err(status).into(),
+            }
+        }
+        self.submit(to, request, Duty::MESSAGE)
+    }
+
+    /// Picks the protocol of the send at the head of the queue, and starts its message.
+    pub(super) fn begin_send(&mut self, to: Key, key: Key) {
+        let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
+        let Op::Send(send) = &request.op else { return };
+        let (len, memory) = (request.cursor.len(), request.cursor.memory());
+        if send.pulled_by != 0 {
+            return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
+        }
+        let flags = send.active.unwrap_or_default();
+        let eager = matches!(
+            endpoint.plan.messages(memory).at(len).protocol,
+            Protocol::Short | Protocol::Eager
+        );
+        let eager = eager && !endpoint.throttled && !flags.contains(ActiveFlags::RENDEZVOUS);
+        if !eager && !send.forced_eager {
+            return self.offer(to, key);
+        }
+        self.core.counters.eager_sends += 1;
+        let header = request.owned.as_deref().unwrap_or_default();
+        let (whole, long) = if send.active.is_some() {
+            (id::ACTIVE, id::ACTIVE_LONG)
+        } else {
+            (id::TAG, id::TAG_LONG)
+        };
+        if !send.sync && header.len() + len <= endpoint.plan.max_whole {
+            endpoint.start(key, whole, send.word, &[header], len);
+        } else {
+            let lead = wire::Long {
+                len: len as u64,
+                ack: if send.sync { key.to_bits() } else { 0 },
+            };
+            endpoint.start(key, long, send.word, &[lead.as_bytes(), header], len);
+        }
+    }
+}
