@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 
 use super::doorbell::Doorbell;
+use super::partner::Record;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
@@ -29,6 +30,8 @@ const ANSWER_DELAY: Duration = Duration::from_nanos(75);
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
+/// The longest wait for the other half of an [exchange](super::partner).
+const EXCHANGE_WAIT: Duration = Duration::from_nanos(1000);
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
 /// After this many polls that each found one record, more are likely to wait behind it.
@@ -81,9 +84,11 @@ pub(super) struct Channel {
     streak: usize,
     /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
     unbroken: u8,
-    /// [`ANSWER_DELAY`] and [`STREAM_DELAY`] on this processor.
+    /// [`ANSWER_DELAY`], [`STREAM_DELAY`] and [`EXCHANGE_WAIT`] on this processor.
     answer_pauses: u8,
     stream_pauses: u8,
+    exchange_pauses: u8,
+    exchanges: Record,
     /// How long the next poll leaves the peer's lines alone.
     pub pauses: u8,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
@@ -115,6 +120,8 @@ impl Channel {
             unbroken: 0,
             answer_pauses: pauses_in(ANSWER_DELAY),
             stream_pauses: pauses_in(STREAM_DELAY),
+            exchange_pauses: pauses_in(EXCHANGE_WAIT),
+            exchanges: Record::default(),
             pauses: 0,
             settled_at: Instant::now(),
         }
@@ -271,6 +278,23 @@ impl Channel {
             }
             spin_loop();
         }
+    }
+
+    /// Waits a moment for a record, unless that has been in vain lately. Returns whether one came.
+    #[inline(always)]
+    pub fn await_exchange(&mut self) -> bool {
+        if !self.exchanges.is_due() {
+            return false;
+        }
+        for _ in 0..=self.exchange_pauses {
+            if !self.is_quiet() {
+                self.exchanges.hit();
+                return true;
+            }
+            spin_loop();
+        }
+        self.exchanges.miss();
+        false
     }
 
     /// Delivers a bounded number of records, and returns how many. The link must not be quiet.

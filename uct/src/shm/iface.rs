@@ -257,6 +257,7 @@ impl Iface for Shm {
         word: u64,
         payload: &[u8],
     ) -> Result<Sent, Status> {
+        self.links.turns.sent(link);
         if let Some(channel) = self.links.channels.get_mut(link)
             && channel.push_inline(id, word, &[], payload)
         {

@@ -11,6 +11,7 @@ use ucs::{Status, slab::Slab};
 
 use super::channel::{Attention, Channel};
 use super::doorbell::{Doorbell, MARKS, bits};
+use super::partner::Turns;
 use super::ring::Budget;
 
 use crate::{Link, Registrar, Rest, Sink};
@@ -24,6 +25,7 @@ pub(super) struct Links {
     pub channels: Slab<Channel>,
     pub budget: Budget,
     polled: Vec<Link>,
+    pub turns: Turns,
     /// How many polls there have been.
     polls: u64,
     doorbell: Doorbell,
@@ -53,6 +55,7 @@ impl Links {
             channels: Slab::new(),
             budget: Budget::new(budget),
             polled: Vec::new(),
+            turns: Turns::NONE,
             polls: 0,
             doorbell,
             has_chores: false,
@@ -186,6 +189,12 @@ impl Links {
     /// Looks at all the links before it acts on any, so that their cache misses overlap.
     #[inline(never)]
     fn poll_several(&mut self, sink: &mut dyn Sink) -> usize {
+        if let Some(link) = self.turns.partner()
+            && (self.channels.get_mut(link)).is_some_and(|it| it.polled && it.await_exchange())
+            && let records @ 1.. = self.receive_among_several(link, sink)
+        {
+            return records;
+        }
         let (mut events, mut unprepared) = (0, false);
         for first in (0..self.polled.len()).step_by(u64::BITS as usize) {
             let mut news = 0;
@@ -195,7 +204,7 @@ impl Links {
                 unprepared |= channel.producer.is_unprepared();
             }
             for bit in bits(news) {
-                events += self.receive(self.polled[first + bit], false, sink);
+                events += self.receive_among_several(self.polled[first + bit], sink);
             }
         }
         if unprepared && events == 0 {
@@ -207,6 +216,12 @@ impl Links {
             }
         }
         events
+    }
+
+    #[inline(always)]
+    fn receive_among_several(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
+        self.turns.heard = link;
+        self.receive(link, false, sink)
     }
 
     /// Delivers from a link that is not quiet, and may be the only one that is polled.

@@ -9,6 +9,7 @@ mod channel;
 mod doorbell;
 mod iface;
 mod links;
+mod partner;
 mod ring;
 mod segment;
 mod shuttle;
