@@ -11,7 +11,7 @@ use ucs::Status;
 
 use super::doorbell::Doorbell;
 use super::partner::Record;
-use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer};
+use super::ring::{Budget, Burst, Consumer, INLINE, Label, Memory, Producer, record_size};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
 use super::socket::Packet;
@@ -154,8 +154,14 @@ impl Channel {
             (self.pauses, self.streak) = (self.answer_pauses, 0);
             return true;
         }
+        self.push_quickly(Label::Message { id, word }, first, second)
+    }
+
+    /// The same for a record of any size, by the ring.
+    #[inline(always)]
+    pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
         (self.answered, self.streak) = (true, 0);
-        (self.producer).push_quickly(Label::Message { id, word }, first, second)
+        self.producer.push_quickly(label, first, second)
     }
 
     /// Appends a record without telling the peer, unless there is no room.
@@ -167,8 +173,7 @@ impl Channel {
         second: &[u8],
         budget: &mut Budget,
     ) -> Result<bool, Status> {
-        (self.answered, self.streak) = (true, 0);
-        if self.producer.push_quickly(label, first, second) {
+        if self.push_quickly(label, first, second) {
             return Ok(true);
         }
         match (self.ended, &self.socket) {
@@ -359,7 +364,7 @@ impl Channel {
     /// Delivers some of the next records, if they are a burst and the sink takes it.
     #[inline(always)]
     fn deliver_burst(&mut self, sink: &mut dyn Sink, refusals: &mut u8) -> Option<(usize, Flow)> {
-        let (lines, place) = (self.consumer.burst(BURST), self.consumer.place());
+        let ((lines, len), place) = (self.consumer.burst(BURST), self.consumer.place());
         // A message in a shuttle ends the burst at its place.
         let before_shuttle =
             (self.shuttles.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));
@@ -367,9 +372,10 @@ impl Channel {
         if lines.is_empty() {
             return None;
         }
-        let (count, flow) = sink.burst(self.token, Burst::new(lines));
-        let count = count.min(lines.len() / LINE);
-        self.consumer.skip(count);
+        let (count, flow) = sink.burst(self.token, Burst::new(lines, len));
+        let size = record_size(len.into());
+        assert!(count.saturating_mul(size) <= lines.len());
+        self.consumer.skip(count * size);
         *refusals = if count > 0 { 0 } else { *refusals + 1 };
         (count > 0).then_some((count, flow))
     }

@@ -154,6 +154,12 @@ impl Shm {
         if bytes.len() > Ring::MAX_BYTES {
             return Err(Status::ExceedsLimit);
         }
+        if let Some(channel) = self.links.channels.get_mut(link)
+            && channel.push_quickly(Label::Message { id, word }, &[], bytes)
+        {
+            channel.announce();
+            return Ok(Sent::Done);
+        }
         Ok(self.send(link, id, word, &[], bytes)?.0)
     }
 }

@@ -244,6 +244,17 @@ impl Memory for Ring {
     }
 
     #[inline(always)]
+    fn clear(&self, lines: Range<usize>) {
+        let count = lines.len().div_ceil(LINE);
+        let first = self.locate(lines.start & !7, count.saturating_mul(LINE));
+        // SAFETY: the words are aligned, and inside the ring.
+        let lines: &[[AtomicU64; LINE / 8]] = unsafe { slice::from_raw_parts(first.cast(), count) };
+        for [word, ..] in lines {
+            word.store(0, Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
     fn fetch_for_writing(&self, at: usize) {
         let line = self.start.as_ptr().wrapping_add(at);
         // SAFETY: a prefetch changes nothing, and cannot fault.

@@ -36,7 +36,10 @@ const BODY: u64 = 2;
 /// Not a record: the next one is at the start of the memory.
 const WRAP: u64 = 3;
 const WANTS_CREDIT: u64 = 4;
+const ID: u64 = 0xff << 8;
 
+/// Beside the copy of a longer message, a burst saves nothing.
+const LONGEST_IN_BURST: u64 = 4200;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a producer clears at once, so that the cache misses overlap.
@@ -96,15 +99,19 @@ pub(super) enum Label {
     Body,
 }
 
-/// Messages that lie side by side, each in one cache line.
+/// Messages of one length that lie side by side.
 #[derive(Clone)]
-pub struct Burst<'a>(std::slice::Iter<'a, [u8; LINE]>);
+pub struct Burst<'a> {
+    records: &'a [u8],
+    len: usize,
+}
 
 impl<'a> Burst<'a> {
     /// Takes what [`Consumer::burst`] returned.
     #[inline(always)]
-    pub(super) fn new(lines: &'a [u8]) -> Self {
-        Self(lines.as_chunks().0.iter())
+    pub(super) fn new(records: &'a [u8], len: u16) -> Self {
+        let len = len.into();
+        Self { records, len }
     }
 }
 
@@ -113,15 +120,12 @@ impl<'a> Iterator for Burst<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Message<'a>> {
-        let line = self.0.next()?;
-        let word = |index: usize| u64::from_ne_bytes(line.as_chunks().0[index]);
-        let header = word(0);
-        // The length was checked, but the producer can change it.
-        let len = INLINE.min((header >> 32) as usize);
+        let record = self.records.split_off(..record_size(self.len))?;
+        let word = |index: usize| u64::from_ne_bytes(record.as_chunks().0[index]);
         Some(Message {
-            id: (header >> 8) as u8,
+            id: (word(0) >> 8) as u8,
             word: word(1),
-            bytes: &line[LINE - len..],
+            bytes: &record[record.len() - self.len..],
         })
     }
 }
@@ -458,26 +462,24 @@ impl<M: Memory> Consumer<M> {
         Ok(Some((label, self.memory.read(end - len..end))))
     }
 
-    /// The lines of the next records, for as long as each is a message of one line that asks for
-    /// nothing, and of no more than `most`.
+    /// The next records, for as long as they are messages of one length that ask for nothing, and
+    /// no more than `most`. Also that length.
     #[inline(always)]
-    pub fn burst(&self, most: usize) -> M::Bytes<'_> {
-        let limit = M::LAST.min(self.head + most * LINE);
+    pub fn burst(&self, most: usize) -> (M::Bytes<'_>, u16) {
+        let len = (self.memory.load(self.head, Acquire) >> 32).min(LONGEST_IN_BURST) as u16;
+        let (size, wanted) = (record_size(len.into()), MESSAGE | u64::from(len) << 32);
+        let limit = M::LAST.min(self.head + most * size);
         let mut end = self.head;
-        while end < limit {
-            let header = self.memory.load(end, Acquire);
-            if header & 0xff != MESSAGE || header >> 32 > INLINE as u64 {
-                break;
-            }
-            end += LINE;
+        while end + size <= limit && self.memory.load(end, Acquire) & !ID == wanted {
+            end += size;
         }
-        self.memory.read(self.head..end)
+        (self.memory.read(self.head..end), len)
     }
 
-    /// Takes the first records of a burst.
+    /// Takes this many bytes of a burst's records.
     #[inline(always)]
-    pub fn skip(&mut self, count: usize) {
-        self.head += count * LINE;
+    pub fn skip(&mut self, size: usize) {
+        self.head += size;
     }
 
     /// Whether the producer has asked for credit.
