@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use ucs::Status;
 
+use super::backoff::Backoff;
 use super::doorbell::Doorbell;
-use super::partner::Record;
 use super::ring::{Budget, Burst, Consumer, INLINE, Label, Memory, Producer, record_size};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
@@ -88,7 +88,8 @@ pub(super) struct Channel {
     answer_pauses: u8,
     stream_pauses: u8,
     exchange_pauses: u8,
-    exchanges: Record,
+    exchanges: Backoff,
+    bursts: Backoff,
     /// How long the next poll leaves the peer's lines alone.
     pub pauses: u8,
     /// From then on, the peer cannot still believe that this end is hot, if it is not.
@@ -121,7 +122,8 @@ impl Channel {
             answer_pauses: pauses_in(ANSWER_DELAY),
             stream_pauses: pauses_in(STREAM_DELAY),
             exchange_pauses: pauses_in(EXCHANGE_WAIT),
-            exchanges: Record::default(),
+            exchanges: Backoff::default(),
+            bursts: Backoff::default(),
             pauses: 0,
             settled_at: Instant::now(),
         }
@@ -332,12 +334,9 @@ impl Channel {
 
     #[inline(never)]
     fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
-        let (mut records, mut lent, mut refusals) = (0, false, 0);
+        let (mut records, mut lent) = (0, false);
         loop {
-            // A sink that has refused two bursts is likely to refuse the next.
-            let burst = (refusals < 2)
-                .then(|| self.deliver_burst(sink, &mut refusals))
-                .flatten();
+            let burst = (self.bursts.is_due().then(|| self.deliver_burst(sink))).flatten();
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(sink)));
             records += count;
             lent |= flow == Flow::Borrow;
@@ -363,7 +362,7 @@ impl Channel {
 
     /// Delivers some of the next records, if they are a burst and the sink takes it.
     #[inline(always)]
-    fn deliver_burst(&mut self, sink: &mut dyn Sink, refusals: &mut u8) -> Option<(usize, Flow)> {
+    fn deliver_burst(&mut self, sink: &mut dyn Sink) -> Option<(usize, Flow)> {
         let ((lines, len), place) = (self.consumer.burst(BURST), self.consumer.place());
         // A message in a shuttle ends the burst at its place.
         let before_shuttle =
@@ -375,8 +374,13 @@ impl Channel {
         let (count, flow) = sink.burst(self.token, Burst::new(lines, len));
         let size = record_size(len.into());
         assert!(count.saturating_mul(size) <= lines.len());
+        // Looking at records that the sink leaves is wasted.
+        if count <= 1 && count * size < lines.len() {
+            self.bursts.miss();
+        } else {
+            self.bursts.hit();
+        }
         self.consumer.skip(count * size);
-        *refusals = if count > 0 { 0 } else { *refusals + 1 };
         (count > 0).then_some((count, flow))
     }
 

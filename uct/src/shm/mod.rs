@@ -5,6 +5,7 @@
 //! only the links in use; the others ring its [doorbell].
 
 mod accept;
+mod backoff;
 mod channel;
 mod doorbell;
 mod iface;

@@ -9,8 +9,6 @@ use crate::Link;
 
 /// The most guesses between two looks at all the links.
 const MOST_IN_A_ROW: u8 = 64;
-/// After this many misses in a row, one send in 256 is still tried.
-const MOST_MISSES: u8 = 8;
 
 /// What a worker has sent and received lately.
 pub(super) struct Turns {
@@ -46,33 +44,6 @@ impl Turns {
     }
 }
 
-/// Whether waiting for a link has paid. Each miss in a row doubles the chances that are let pass.
-#[derive(Default)]
-pub(super) struct Record {
-    misses: u8,
-    passes: u8,
-}
-
-impl Record {
-    /// Whether to wait this time.
-    #[inline(always)]
-    pub fn is_due(&mut self) -> bool {
-        let is_due = self.passes == 0;
-        self.passes = self.passes.saturating_sub(1);
-        is_due
-    }
-
-    #[inline(always)]
-    pub fn hit(&mut self) {
-        self.misses = 0;
-    }
-
-    pub fn miss(&mut self) {
-        self.passes = ((1u16 << self.misses) - 1) as u8;
-        self.misses = MOST_MISSES.min(self.misses + 1);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use ucs::slab::Slab;
@@ -94,16 +65,5 @@ mod tests {
         }
         let guesses = (0..1000).map_while(|_| after(a, &[b]));
         assert_eq!(guesses.count(), usize::from(MOST_IN_A_ROW));
-    }
-
-    #[test]
-    fn a_silent_link_is_seldom_waited_for_until_it_answers() {
-        let mut record = Record::default();
-        let waits = (0..10_000).filter_map(|_| record.is_due().then(|| record.miss()));
-        assert_eq!(waits.count(), 47);
-        assert!((0..256).any(|_| record.is_due()));
-        record.hit();
-        record.miss();
-        assert!(record.is_due());
     }
 }
