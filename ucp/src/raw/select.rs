@@ -21,6 +21,9 @@ const REQUEST_OVERHEAD: f64 = 30e-9;
 const RENDEZVOUS_OVERHEAD: f64 = 300e-9;
 /// How much faster two cores copy than one.
 const SHARING_GAIN: f64 = 1.8;
+/// Most of a shorter payload leaves within the call if it is eager. Streamed, all of it would wait
+/// for a sender that is computing.
+const LEAST_STREAMED: usize = 256 << 10;
 
 const TYPES: usize = MemoryType::ALL.len();
 
@@ -190,7 +193,9 @@ impl Plan {
             let mut lines = inputs.eager(memory, max_whole);
             let mut offers = offers[memory as usize].clone();
             match threshold {
-                None => {}
+                None => (offers.iter_mut())
+                    .filter(|line| line.protocol == Protocol::Streamed)
+                    .for_each(|line| line.first = LEAST_STREAMED),
                 Some(0) => lines.clear(),
                 Some(usize::MAX) => offers.clear(),
                 Some(first) => {
@@ -431,6 +436,18 @@ mod tests {
         let expected = [Protocol::Short, Protocol::Eager, Protocol::Shared(0)];
         assert_eq!(protocols(&plan(&[])), expected);
         assert_eq!(plan(&[]).short_below, Attr::MIN_WHOLE + 1);
+    }
+
+    #[test]
+    fn a_payload_that_could_leave_at_once_is_not_streamed() {
+        let inputs = Inputs {
+            lanes: Vec::new(),
+            ..plan(&[]).inputs
+        };
+        let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
+        let at = |size| plan.messages(MemoryType::Host).at(size).protocol;
+        assert_eq!(at(LEAST_STREAMED - 1), Protocol::Eager);
+        assert_eq!(at(LEAST_STREAMED), Protocol::Streamed);
     }
 
     #[test]

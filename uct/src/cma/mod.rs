@@ -41,11 +41,15 @@ ucs::config_table! {
 fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let config: Config = settings.read()?;
     // Measured on Zen 4 and on Xeons, with bytes that the other core has just written.
-    let usual = if *IS_AMD { 11e9 } else { 4.3e9 };
+    let (overhead, bandwidth) = if *IS_AMD {
+        (2e-6, 11e9)
+    } else {
+        (1.2e-6, 4.3e9)
+    };
     let cost = Cost {
-        overhead: Cost::time_setting("UCX_CMA_OVERHEAD", config.overhead, 1.2e-6)?,
+        overhead: Cost::time_setting("UCX_CMA_OVERHEAD", config.overhead, overhead)?,
         latency: 0.0,
-        bandwidth: Cost::bandwidth_setting("UCX_CMA_BW", config.bandwidth, usual)?,
+        bandwidth: Cost::bandwidth_setting("UCX_CMA_BW", config.bandwidth, bandwidth)?,
     };
     if config.allow_ptrace {
         // Fails only without Yama, and then there is nothing to lift.
