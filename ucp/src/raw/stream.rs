@@ -291,11 +291,12 @@ impl Core {
     /// A piece of `len` bytes starts with `first`.
     #[inline]
     pub fn stream_arrived(&mut self, from: Key, len: u64, first: &[u8]) -> Result<Flow, Status> {
-        if len > SMALL as u64 || len != first.len() as u64 || self.endpoints[from].inbound.left > 0
-        {
+        if len != first.len() as u64 || self.endpoints[from].inbound.left > 0 {
             return self.receive(from, Target::Stream, len, first);
         }
-        self.stream_bytes(from, first).map(|()| Flow::Continue)
+        self.stream_bytes(from, first)?;
+        let goes_on = first.len() <= SMALL || !self.endpoints[from].stream.receives.is_empty();
+        Ok(if goes_on { Flow::Continue } else { Flow::Pause })
     }
 
     /// Gathers the first pieces of a burst in the last chunk, and returns how many.
