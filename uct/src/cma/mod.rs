@@ -42,7 +42,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let config: Config = settings.read()?;
     // Measured on Zen 4 and on Xeons, with bytes that the other core has just written.
     let (overhead, bandwidth) = if *IS_AMD {
-        (2e-6, 11e9)
+        (2e-6, 9e9)
     } else {
         (1.2e-6, 4.3e9)
     };
