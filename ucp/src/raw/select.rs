@@ -21,8 +21,7 @@ const REQUEST_OVERHEAD: f64 = 30e-9;
 const RENDEZVOUS_OVERHEAD: f64 = 300e-9;
 /// How much faster two cores copy than one.
 const SHARING_GAIN: f64 = 1.8;
-/// Most of a shorter payload leaves within the call if it is eager. Streamed, all of it would wait
-/// for a sender that is computing.
+/// Most of a shorter payload leaves within the call if it is eager.
 const LEAST_STREAMED: usize = 256 << 10;
 
 const TYPES: usize = MemoryType::ALL.len();
@@ -193,9 +192,7 @@ impl Plan {
             let mut lines = inputs.eager(memory, max_whole);
             let mut offers = offers[memory as usize].clone();
             match threshold {
-                None => (offers.iter_mut())
-                    .filter(|line| line.protocol == Protocol::Streamed)
-                    .for_each(|line| line.first = LEAST_STREAMED),
+                None => shun_streaming(&mut offers),
                 Some(0) => lines.clear(),
                 Some(usize::MAX) => offers.clear(),
                 Some(first) => {
@@ -239,6 +236,20 @@ impl Plan {
     pub fn accesses(&self, local: MemoryType, remote: MemoryType) -> &Table {
         &self.accesses[local as usize][remote as usize]
     }
+}
+
+/// All of a streamed payload waits for a sender that is computing. So streaming takes only long
+/// payloads, and none if a one-sided lane is faster for the longest.
+fn shun_streaming(offers: &mut Vec<Line>) {
+    let one_sided = offers.iter().filter(|line| line.protocol.lane().is_some());
+    let fastest = one_sided.fold(f64::INFINITY, |least, line| least.min(line.per_byte));
+    offers.retain_mut(|line| {
+        if line.protocol != Protocol::Streamed {
+            return true;
+        }
+        line.first = LEAST_STREAMED;
+        line.per_byte < fastest
+    });
 }
 
 pub(super) fn by_type<T>(mut make: impl FnMut(MemoryType) -> T) -> [T; TYPES] {
@@ -439,15 +450,19 @@ mod tests {
     }
 
     #[test]
-    fn a_payload_that_could_leave_at_once_is_not_streamed() {
-        let inputs = Inputs {
-            lanes: Vec::new(),
-            ..plan(&[]).inputs
+    fn only_long_payloads_with_no_faster_lane_are_streamed() {
+        let last_row = |bandwidth| {
+            let inputs = Inputs {
+                lanes: vec![lane(Caps::ONE_SIDED | Caps::CPU_COPIES, 2e-6, bandwidth)],
+                ..plan(&[]).inputs
+            };
+            let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
+            assert_eq!(protocols(&plan).len(), 3);
+            *plan.messages(MemoryType::Host).at(usize::MAX)
         };
-        let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
-        let at = |size| plan.messages(MemoryType::Host).at(size).protocol;
-        assert_eq!(at(LEAST_STREAMED - 1), Protocol::Eager);
-        assert_eq!(at(LEAST_STREAMED), Protocol::Streamed);
+        let slow = last_row(3e9);
+        assert_eq!((slow.protocol, slow.first), (Protocol::Streamed, 256 << 10));
+        assert_eq!(last_row(3.4e9).protocol, Protocol::Shared(0));
     }
 
     #[test]
