@@ -125,7 +125,7 @@ impl Engine {
             request.cursor.memory(),
             request.cursor.address(),
         );
-        let protocol = endpoint.plan.offers(memory).at(len).protocol;
+        let protocol = endpoint.plan.rendezvous(memory, len);
         let mut offer = wire::Offer {
             len: len as u64,
             request: key.to_bits(),

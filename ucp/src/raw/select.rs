@@ -227,9 +227,12 @@ impl Plan {
         &self.messages[memory as usize]
     }
 
-    /// For messages that must be offered.
-    pub fn offers(&self, memory: MemoryType) -> &Table {
-        &self.offers[memory as usize]
+    /// For a message that is offered, by choice or because it must be.
+    pub fn rendezvous(&self, memory: MemoryType, size: usize) -> Protocol {
+        match self.messages(memory).at(size).protocol {
+            Protocol::Short | Protocol::Eager => self.offers[memory as usize].at(size).protocol,
+            chosen => chosen,
+        }
     }
 
     /// For puts and gets on regions that are not mapped here.
@@ -458,7 +461,9 @@ mod tests {
             };
             let plan = Plan::new(inputs, &Settings::defaults().read().unwrap());
             assert_eq!(protocols(&plan).len(), 3);
-            *plan.messages(MemoryType::Host).at(usize::MAX)
+            let row = *plan.messages(MemoryType::Host).at(usize::MAX);
+            assert_eq!(plan.rendezvous(MemoryType::Host, row.first), row.protocol);
+            row
         };
         let slow = last_row(3e9);
         assert_eq!((slow.protocol, slow.first), (Protocol::Streamed, 256 << 10));

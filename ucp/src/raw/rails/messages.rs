@@ -142,8 +142,8 @@ impl Core {
     /// Whether a send is best striped, given a ticket.
     pub fn suits_stripes(&self, to: Key, key: Key) -> bool {
         let (plan, cursor) = (&self.endpoints[to].plan, &self.requests[key].cursor);
-        let best = plan.offers(MemoryType::Host).at(cursor.len());
-        best.protocol == Protocol::Striped && cursor.spot().is_some()
+        let best = plan.rendezvous(MemoryType::Host, cursor.len());
+        best == Protocol::Striped && cursor.spot().is_some()
     }
 
     /// Has a pulled send's whole payload go on the message lane.
