@@ -39,8 +39,14 @@ mod tests {
     #[test]
     fn what_keeps_missing_is_seldom_tried_until_it_hits() {
         let mut backoff = Backoff::default();
-        let tries = (0..10_000).filter_map(|_| backoff.is_due().then(|| backoff.miss()));
-        assert_eq!(tries.count(), 47);
+        let mut tries = 0;
+        for _ in 0..10_000 {
+            if backoff.is_due() {
+                backoff.miss();
+                tries += 1;
+            }
+        }
+        assert_eq!(tries, 47);
         assert!((0..256).any(|_| backoff.is_due()));
         backoff.hit();
         backoff.miss();
