@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ucs::{Result, Status, slab::Key};
 
-use crate::{Attr, Cost, MemoryType, Readiness, RemoteAtomic, Sink};
+use crate::{Attr, Cost, MemoryType, Message, Readiness, RemoteAtomic, Sink};
 
 /// One interface's connection to one peer. Using a link that has ended gives an error.
 pub type Link = Key;
@@ -129,6 +129,12 @@ pub trait Iface: Send {
     /// in active use.
     fn progress(&mut self, _sink: &mut dyn Sink) -> Activity {
         Activity::default()
+    }
+
+    /// Shows `take` a link's next message, if that is at hand without a poll, and consumes it if
+    /// `take` returns true. Returns whether it did. This ends no loan.
+    fn skim(&mut self, _link: Link, _take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
+        false
     }
 
     /// Whether `progress` has nothing to do or to watch until another `&mut` method is called. The

@@ -11,8 +11,8 @@ use ucs::Status;
 
 use super::backoff::Backoff;
 use super::doorbell::Doorbell;
-use super::ring::{Budget, Burst, Consumer, INLINE, Label, Memory, Producer, record_size};
-use super::segment::{Ring, Segment, Signals};
+use super::ring::{Budget, Burst, Consumer, Label, Memory, Producer, record_size};
+use super::segment::{CARGO, Ring, Segment, Signals};
 use super::shuttle::Shuttles;
 use super::socket::Packet;
 use crate::processor::{IS_AMD, pauses_in};
@@ -143,13 +143,11 @@ impl Channel {
         self.producer.memory().reader()
     }
 
-    /// Sends a message of one line without telling the peer, if that takes no decision.
+    /// Sends a whole message without telling the peer, if that takes no decision.
     #[inline(always)]
-    pub fn push_inline(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
-        if first.len() + second.len() > INLINE {
-            return false;
-        }
-        if self.shuttles.is_ready()
+    pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
+        if first.len() + second.len() <= CARGO
+            && self.shuttles.is_ready()
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
@@ -159,9 +157,9 @@ impl Channel {
         self.push_quickly(Label::Message { id, word }, first, second)
     }
 
-    /// The same for a record of any size, by the ring.
+    /// The same for any record, by the ring.
     #[inline(always)]
-    pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
+    fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
         (self.answered, self.streak) = (true, 0);
         self.producer.push_quickly(label, first, second)
     }
@@ -382,6 +380,28 @@ impl Channel {
         }
         self.consumer.skip(count * size);
         (count > 0).then_some((count, flow))
+    }
+
+    /// Offers `take` the next message of a stream. No record may be on loan.
+    #[inline(always)]
+    pub fn skim(&mut self, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
+        if self.streak < STREAK || self.pauses > 0 || self.after.is_some() {
+            return false;
+        }
+        if self.consumer.is_empty() {
+            self.pauses = self.stream_pauses;
+            return false;
+        }
+        let taken = self.shuttles.due(self.consumer.place()).is_none()
+            && self.consumer.pop_if(|label, bytes| match label {
+                Label::Message { id, word } => take(Message { id, word, bytes }),
+                Label::Body => false,
+            });
+        self.quiet = 0;
+        if self.consumer.owes_credit() {
+            self.return_credit();
+        }
+        taken
     }
 
     /// Delivers what `is_quiet` saw.

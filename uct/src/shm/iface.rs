@@ -13,12 +13,12 @@ use super::accept::{self, Acceptor, Caller};
 use super::channel::Channel;
 use super::doorbell::Doorbell;
 use super::links::Links;
-use super::ring::{Label, Memory};
-use super::segment::{Ring, Segment};
+use super::ring::{INLINE, Label, Memory};
+use super::segment::{CARGO, Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
-    Activity, Attr, Board, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Private,
-    Readiness, Registrar, Rest, Scope, Sent, Sink, Worker, host,
+    Activity, Attr, Board, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Message,
+    Private, Readiness, Registrar, Rest, Scope, Sent, Sink, Worker, host,
 };
 
 /// How often to try the calls that could not be placed.
@@ -155,7 +155,7 @@ impl Shm {
             return Err(Status::ExceedsLimit);
         }
         if let Some(channel) = self.links.channels.get_mut(link)
-            && channel.push_quickly(Label::Message { id, word }, &[], bytes)
+            && channel.push_whole(id, word, &[], bytes)
         {
             channel.announce();
             return Ok(Sent::Done);
@@ -218,6 +218,10 @@ impl Iface for Shm {
         }
     }
 
+    fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
+        self.links.skim(link, take)
+    }
+
     fn is_dormant(&self) -> bool {
         self.links.is_dormant()
     }
@@ -264,8 +268,10 @@ impl Iface for Shm {
         payload: &[u8],
     ) -> Result<Sent, Status> {
         self.links.turns.sent(link);
-        if let Some(channel) = self.links.channels.get_mut(link)
-            && channel.push_inline(id, word, &[], payload)
+        // Longer ones need a call to copy them, which would cost these some registers.
+        if payload.len() <= INLINE
+            && let Some(channel) = self.links.channels.get_mut(link)
+            && channel.push_whole(id, word, &[], payload)
         {
             channel.announce();
             return Ok(Sent::Done);
@@ -285,7 +291,7 @@ impl Iface for Shm {
             return Err(Status::ExceedsLimit);
         }
         let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
-        if channel.push_inline(id, word, header, payload) {
+        if header.len() + payload.len() <= CARGO && channel.push_whole(id, word, header, payload) {
             channel.announce();
             return Ok((Sent::Done, payload.len()));
         }

@@ -14,7 +14,7 @@ use super::doorbell::{Doorbell, MARKS, bits};
 use super::partner::Turns;
 use super::ring::Budget;
 
-use crate::{Link, Registrar, Rest, Sink};
+use crate::{Link, Message, Registrar, Rest, Sink};
 
 /// A link that brings nothing for this many ticks is no longer polled.
 const PATIENCE: u8 = 4;
@@ -243,6 +243,12 @@ impl Links {
             self.has_chores = true;
         }
         records
+    }
+
+    #[inline(always)]
+    pub fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
+        // Loans and broken links are among the chores.
+        !self.has_chores && (self.channels.get_mut(link)).is_some_and(|it| it.skim(take))
     }
 
     pub fn is_dormant(&self) -> bool {

@@ -39,12 +39,15 @@ pub(super) struct Signals {
     pub wants_room: Lone,
 }
 
-/// The line of a [shuttle](super::shuttle), alone in its pair.
+/// The most bytes in a shuttle.
+pub(super) const CARGO: usize = INLINE + LINE;
+
+/// The line of a [shuttle](super::shuttle). Only bytes past [`INLINE`] use the other of its pair.
 #[repr(C, align(128))]
 pub(super) struct Line {
     pub header: AtomicU64,
     pub word: AtomicU64,
-    bytes: [AtomicU64; INLINE / 8],
+    bytes: [AtomicU64; CARGO / 8],
 }
 
 #[repr(C, align(4096))]
@@ -134,15 +137,17 @@ impl Lines {
 }
 
 impl Line {
+    /// Copies these bytes, which must be whole words, to the same place in `into`.
     #[inline(always)]
-    pub fn read(&self, into: &mut [u8; INLINE]) {
-        let words = into.as_chunks_mut().0.iter_mut().zip(&self.bytes);
+    pub fn read(&self, range: Range<usize>, into: &mut [u8; CARGO]) {
+        let from = &self.bytes[range.start / 8..];
+        let words = into[range].as_chunks_mut().0.iter_mut().zip(from);
         words.for_each(|(into, word)| *into = word.load(Ordering::Relaxed).to_ne_bytes());
     }
 
     #[inline(always)]
     pub fn write(&self, at: usize, bytes: &[u8]) {
-        assert!(bytes.len() <= INLINE && at <= INLINE - bytes.len());
+        assert!(bytes.len() <= CARGO && at <= CARGO - bytes.len());
         let start = self.bytes.as_ptr().cast::<u8>().cast_mut();
         // SAFETY: the range is inside atomics, which nothing borrows as plain bytes.
         unsafe { copy(bytes, start.add(at)) };

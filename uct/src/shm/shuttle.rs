@@ -14,7 +14,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::ring::INLINE;
-use super::segment::Lines;
+use super::segment::{CARGO, Lines};
 use crate::Message;
 
 // A header holds the id, the length, a stamp and, in its upper half, the place.
@@ -31,7 +31,7 @@ pub(super) struct Shuttles {
     /// The line that this end last read or wrote.
     latest: bool,
     /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
-    landings: Box<[[u8; INLINE]; 2]>,
+    landings: Box<[[u8; CARGO]; 2]>,
 }
 
 impl Shuttles {
@@ -43,7 +43,7 @@ impl Shuttles {
             theirs: 2 - side as u64,
             held: [side == 0, side == 1],
             latest: side == 1,
-            landings: Box::new([[0; INLINE]; 2]),
+            landings: Box::new([[0; CARGO]; 2]),
         }
     }
 
@@ -53,7 +53,7 @@ impl Shuttles {
         self.held[0] | self.held[1]
     }
 
-    /// Sends at most [`INLINE`] bytes, ahead of the record at `place`. It must be ready.
+    /// Sends at most [`CARGO`] bytes, ahead of the record at `place`. It must be ready.
     #[inline(always)]
     pub fn send(&mut self, place: usize, id: u8, word: u64, first: &[u8], second: &[u8]) {
         let len = first.len() + second.len();
@@ -117,11 +117,15 @@ impl Shuttles {
         self.theirs ^= TURN;
         let line = self.lines.get(line);
         let header = line.header.load(Relaxed);
-        line.read(landing);
+        let len = usize::from((header >> 8) as u8);
+        line.read(0..INLINE, landing);
+        if len > INLINE {
+            line.read(INLINE..CARGO, landing);
+        }
         Some(Message {
             id: header as u8,
             word: line.word.load(Relaxed),
-            bytes: landing.get(..usize::from((header >> 8) as u8))?,
+            bytes: landing.get(..len)?,
         })
     }
 }

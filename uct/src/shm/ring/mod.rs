@@ -462,6 +462,17 @@ impl<M: Memory> Consumer<M> {
         Ok(Some((label, self.memory.read(end - len..end))))
     }
 
+    /// Takes the next record if it is well formed and `wanted`.
+    #[inline(always)]
+    pub fn pop_if(&mut self, wanted: impl FnOnce(Label, &[u8]) -> bool) -> bool {
+        let before = (self.head, self.lap_end, self.owes_credit);
+        let taken = (self.pop().ok().flatten()).is_some_and(|(label, bytes)| wanted(label, &bytes));
+        if !taken {
+            (self.head, self.lap_end, self.owes_credit) = before;
+        }
+        taken
+    }
+
     /// The next records, for as long as they are messages of one length that ask for nothing, and
     /// no more than `most`. Also that length.
     #[inline(always)]
