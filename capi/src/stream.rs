@@ -9,20 +9,20 @@ use crate::edge::{Out, guard, guard_or, reply};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
 use crate::request::Role;
-use crate::submit::{Buffer, transfer};
+use crate::submit::{Buffer, message, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), params: Params) -> Result<Reply> {
     let id = ep.id;
-    let role = Role::outbound(Operation::Stream, id);
-    // SAFETY: `transfer` passes data that outlives the operation.
-    transfer(
-        ep.worker(),
-        role,
+    // SAFETY: `message` passes data that outlives the operation.
+    message(
+        ep,
+        Operation::Stream,
         buffer,
         params,
         #[inline(always)]
+        move |engine, bytes| engine.stream_send_now(id, bytes),
         move |engine, data, cookie| unsafe { engine.stream_send(id, data, cookie) },
     )
 }

@@ -91,6 +91,9 @@ impl Engine {
             && step != Step::Posted
         {
             receive.posted = None;
+            if let Some(from) = endpoint.and_then(|from| self.core.endpoints.get_mut(from)) {
+                from.stream.release_taker(key);
+            }
         }
         let is_access = matches!(request.op, Op::Access(_));
         match (&request.op, endpoint) {

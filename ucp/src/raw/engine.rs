@@ -86,6 +86,8 @@ pub(super) enum Chore {
     Redial(u64, usize),
     /// Accept a client on its socket, as the link on this transport has failed.
     Stay(Key, &'static str, Status),
+    /// Tell this endpoint's peer that its synchronous send has been received.
+    Confirm(Key, u64),
     /// Fetch a matched offer.
     Fetch(Key),
     /// Complete the stream receive that has got some bytes from this endpoint.
@@ -282,7 +284,7 @@ impl Engine {
         }
         (core.lent, core.armed, core.budget) = (false, false, BUDGET);
         let mut happened = self.net.progress(core);
-        if core.has_work() || !core.timers.is_empty() || !core.throttling.is_empty() {
+        if core.is_behind() {
             cold_path();
             happened += self.catch_up();
         }
@@ -291,6 +293,14 @@ impl Engine {
 
     #[inline(never)]
     fn catch_up(&mut self) -> usize {
+        // This is often all there is, and two programs are waiting for it.
+        if let Some(&Chore::Confirm(endpoint, request)) = self.core.chores.front() {
+            self.core.chores.pop_front();
+            self.confirm(endpoint, request);
+            if !self.core.is_behind() && !self.core.unpushed {
+                return 1;
+            }
+        }
         // More offers are likely behind one that leaves receives posted, and they move faster together.
         if matches!(self.core.chores.front(), Some(Chore::Fetch(_)))
             && self.core.after_match() == Flow::Continue
@@ -364,6 +374,7 @@ impl Engine {
             }
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
+            Chore::Confirm(endpoint, request) => self.confirm(endpoint, request),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Filled(endpoint) => self.core.stream_filled(endpoint),
             Chore::Stripe(request) => self.stripe(request),
@@ -439,6 +450,12 @@ impl Core {
     #[inline]
     pub fn has_work(&self) -> bool {
         !self.chores.is_empty() || !self.busy.is_empty()
+    }
+
+    /// Whether progress has more to do than to poll.
+    #[inline(always)]
+    fn is_behind(&self) -> bool {
+        self.has_work() || !self.timers.is_empty() || !self.throttling.is_empty()
     }
 
     #[inline]

@@ -45,6 +45,13 @@ impl Engine {
         self.send_short(to.0, id::TAG, tag, [&[], bytes])
     }
 
+    /// The same for bytes of a stream, if there are any.
+    #[inline(always)]
+    pub fn stream_send_now(&mut self, to: EndpointId, bytes: &[u8]) -> Option<Sent> {
+        let len = (!bytes.is_empty()).then_some(bytes.len() as u64)?;
+        self.send_short(to.0, id::STREAM, len, [&[], bytes])
+    }
+
     /// The same for an active message.
     #[inline(always)]
     pub fn active_send_now(

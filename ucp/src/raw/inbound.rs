@@ -187,16 +187,14 @@ impl Core {
     fn dispatch(&mut self, from: Key, message: Message<'_>) -> Result<Flow, Status> {
         let Message { id, word, bytes } = message;
         match id {
-            id::TAG_LONG => return self.long_tag_arrived(from, word, bytes),
             id::TAG_OFFER => return self.tag_offered(from, word, bytes),
             id::ACTIVE_LONG => return self.long_active_arrived(from, word, bytes),
-            id::STREAM => return self.stream_arrived(from, word, bytes),
             id::DATA => return self.data_arrived(from, word, bytes),
             id::PUT => return self.put_arrived(from, word, bytes),
             id::ACTIVE_OFFER => self.active_offered(from, word, bytes)?,
+            id::STREAM_OFFER => self.stream_offered(from, bytes)?,
             id::STREAM_WANT => self.stream_wanted(from, word),
             id::ACK => self.acknowledged(from, word, wire::split(bytes)?.0),
-            id::MATCHED => self.matched(from, word, bytes),
             id::PULL => self.pulled(from, word, wire::split(bytes)?.0),
             id::HELP => self.help_wanted(from, word, bytes)?,
             id::HELPED => self.helped(from, word, wire::split(bytes)?.0),
@@ -225,7 +223,10 @@ impl Core {
             _ if !matches!(request.op, Op::Send(_) | Op::Access(_) | Op::Probe { .. }) => {}
             result if request.step == Step::Awaiting => {
                 request.outcome.word = ack.value;
-                self.finish(key, result);
+                match self.endpoints[from].stream.is_offering(key) {
+                    true => self.stream_answered(from, key, result),
+                    false => self.finish(key, result),
+                }
             }
             // The receiver gave up, or the target refused, while we were still sending.
             Err(status) => self.chores.push_back(Chore::Cancel(key, status)),
@@ -245,7 +246,10 @@ impl Core {
             .iter()
             .map(|&it| u64::from_le_bytes(it));
         for request in [first].into_iter().chain(others) {
-            self.acknowledged(from, request, wire::Ack::default());
+            match self.named(from, request) {
+                Some((key, request)) if request.is_bare_send() => self.finish_bare_send(from, key),
+                _ => self.acknowledged(from, request, wire::Ack::default()),
+            }
         }
     }
 
@@ -362,6 +366,16 @@ impl Sink for Core {
             id::TAG => self.tagged(token, &message),
             id::ACTIVE => self.handle(token, &message, |core, path, from, it| {
                 core.active_arrived(path, from, it.word, it.bytes)
+            }),
+            id::TAG_LONG => self.handle(token, &message, |core, _, from, it| {
+                core.long_tag_arrived(from, it.word, it.bytes)
+            }),
+            id::MATCHED => self.handle(token, &message, |core, _, from, it| {
+                core.matched(from, it.word, it.bytes);
+                Ok(Flow::Continue)
+            }),
+            id::STREAM => self.handle(token, &message, |core, _, from, it| {
+                core.stream_arrived(from, it.word, it.bytes)
             }),
             _ => self.handle(token, &message, |core, _, from, it| {
                 core.dispatch(from, *it)

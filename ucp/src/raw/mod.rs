@@ -44,6 +44,7 @@ mod sockets;
 mod stage;
 mod stop;
 mod stream;
+mod stream_offer;
 mod survey;
 mod tag;
 mod timers;

@@ -313,7 +313,7 @@ impl Engine {
             )
         };
         let next = (endpoint.replies.pop_front())
-            .or_else(|| endpoint.stream.next_send(endpoint.throttled))
+            .or_else(|| (endpoint.stream).next_send(endpoint.throttled, &self.core.requests))
             .or_else(|| endpoint.queue.pop_front_if(|front| !fenced(front)));
         let Some(next) = next else { return false };
         let Some(request) = self.core.requests.get_mut(next) else {
@@ -322,7 +322,11 @@ impl Engine {
         request.step = Step::Sending;
         match request.op {
             Op::Send(_) => self.begin_send(key, next),
-            Op::StreamSend { .. } => self.core.begin_stream(key, next),
+            Op::StreamSend { .. } => {
+                if !self.offer_stream(key, next) {
+                    self.core.begin_stream(key, next);
+                }
+            }
             Op::Access(_) => self.begin_access(key, next),
             Op::Serve(_, asker) => {
                 let len = request.cursor.len();
@@ -509,7 +513,7 @@ impl Core {
                 duties,
                 order,
                 ..
-            }) => {
+            }) if !self.endpoints[endpoint].stream.is_offering(key) => {
                 let done = *duties & Duty::FLUSH;
                 *duties -= done;
                 self.endpoints[endpoint]

@@ -77,6 +77,7 @@ pub(super) struct Offered {
     read: Option<Result<(), Status>>,
     written: Option<Result<(), Status>>,
     pub retracted: bool,
+    pub is_stream: bool,
     /// What its stripes must show, or 0, and how much they have brought.
     pub ticket: u64,
     pub landed: usize,
@@ -92,6 +93,7 @@ impl Offered {
             read: None,
             written: None,
             retracted: false,
+            is_stream: false,
             ticket: 0,
             landed: 0,
         }
@@ -169,6 +171,8 @@ impl Engine {
         (send.claim, send.chunks, send.lent) = (claim, offer.chunks, offer.transport == LENT);
         let id = if send.active.is_some() {
             id::ACTIVE_OFFER
+        } else if self.core.endpoints[to].stream.is_offering(key) {
+            id::STREAM_OFFER
         } else {
             id::TAG_OFFER
         };
@@ -395,6 +399,9 @@ impl Core {
 
     /// Asks for a matched offer's payload as messages.
     pub fn pull(&mut self, held: Key) {
+        if self.offered(held).is_some_and(|(_, it)| it.is_stream) {
+            return self.refuse_stream(held);
+        }
         let Some((from, offer, key)) = self.matched_offer(held) else {
             return;
         };
@@ -441,12 +448,15 @@ impl Core {
             }
             _ => return,
         };
-        let (request, alone) = (offered.offer.request, offered.alone);
+        let (wire::Offer { request, len, .. }, alone) = (offered.offer, offered.alone);
         if result.is_err() {
             self.pull(held);
         } else if alone || offered.claim(board).is_some_and(Claim::commit) {
             self.answer(from, if alone { 0 } else { request }, Ok(0));
             self.discard(held);
+            if let Some(request) = self.requests.get_mut(key) {
+                request.outcome.len = len as usize;
+            }
             self.finish(key, Ok(()));
         }
         // Otherwise the offer was withdrawn, and its RETRACT is on the way.

@@ -131,7 +131,8 @@ impl Engine {
         let plan = &endpoint.plan;
         let line = match operation {
             Operation::Tag | Operation::Active => *plan.messages(memory).at(len),
-            Operation::Stream => plan.inputs.carried(Protocol::Eager, [memory; 2], 0.0),
+            Operation::Stream => (plan.stream_offer(memory, len).copied())
+                .unwrap_or_else(|| plan.inputs.carried(Protocol::Eager, [memory; 2], 0.0)),
             Operation::Put | Operation::Get => *plan.accesses(memory, memory).at(len),
         };
         Ok(self.describe(endpoint, &line, len))

@@ -170,6 +170,14 @@ impl Request {
         Self::new(Some(cookie), op, Step::Posted, cursor)
     }
 
+    /// Whether it is a send that holds nothing, and waits only for an answer.
+    #[inline(always)]
+    pub fn is_bare_send(&self) -> bool {
+        matches!(self.op, Op::Send(Outbound { chunks: 0, .. }))
+            && self.step == Step::Awaiting
+            && self.owned.is_none()
+    }
+
     #[inline]
     pub fn note(&mut self, result: Result<(), Status>) {
         self.outcome.result = self.outcome.result.and(result);
@@ -250,6 +258,20 @@ impl Core {
             self.part_flushed(parent, result);
         }
         self.report(key, cookie, Outcome { result, len, word });
+    }
+
+    /// [`finish`](Self::finish) for a [bare send](Request::is_bare_send) that has been answered.
+    #[inline(always)]
+    pub fn finish_bare_send(&mut self, to: Key, key: Key) {
+        let ended = self
+            .requests
+            .consume(key, |it| (it.cookie, it.order, it.duties));
+        if let Some((cookie, order, duties)) = ended {
+            let endpoint = &mut self.endpoints[to];
+            endpoint.requests -= 1;
+            endpoint.waits.discharge(order, duties, &mut self.chores);
+            self.report(key, cookie, Outcome::OK);
+        }
     }
 
     #[inline(always)]

@@ -235,6 +235,13 @@ impl Plan {
         }
     }
 
+    /// For a stream send that is worth offering. Such offers cannot overlap as those of messages
+    /// do, so they pay from twice the size.
+    pub fn stream_offer(&self, memory: MemoryType, size: usize) -> Option<&Line> {
+        let line = self.messages(memory).at(size / 2);
+        (memory == MemoryType::Host && matches!(line.protocol, Protocol::Shared(_))).then_some(line)
+    }
+
     /// For puts and gets on regions that are not mapped here.
     pub fn accesses(&self, local: MemoryType, remote: MemoryType) -> &Table {
         &self.accesses[local as usize][remote as usize]

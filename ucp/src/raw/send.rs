@@ -7,6 +7,7 @@ use uct::{MemoryType, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
+use super::endpoint::Route;
 use super::engine::Engine;
 use super::flush::Duty;
 use super::outbound::MESSAGE_WEIGHT;
@@ -34,8 +35,8 @@ impl Outbound {
 
     /// What the send waits for once a message with this id has gone.
     pub fn step_after(&mut self, id: u8) -> Step {
-        self.announced =
-            matches!(id, id::TAG_OFFER | id::ACTIVE_OFFER) || self.sync && id != id::DATA;
+        self.announced = matches!(id, id::TAG_OFFER | id::ACTIVE_OFFER | id::STREAM_OFFER)
+            || self.sync && id != id::DATA;
         if self.announced {
             Step::Awaiting
         } else {
@@ -143,6 +144,18 @@ impl Engine {
             return Posted::Pending(RequestId(key));
         }
         self.post_send(to, send(), &[], cursor.moved(), cookie)
+    }
+
+    /// Tells a peer that its synchronous send has been received, past the queues if they are empty.
+    #[inline]
+    pub(super) fn confirm(&mut self, to: Key, request: u64) {
+        let idle = (self.core.endpoints.get(to)).filter(|it| it.inline_below > 0);
+        let send = |it: Route| self.net[it.iface].send_short(it.link, id::MATCHED, request, &[]);
+        match idle.and_then(|it| it.route).map(send) {
+            Some(Ok(Sent::Done)) => {}
+            Some(Ok(Sent::Queued)) => self.core.unpushed = true,
+            _ => self.core.tell(to, id::MATCHED, request, &[]),
+        }
     }
 
     /// Starts a tagged or active message that has not left from where it lies.

@@ -6,8 +6,8 @@ use ucs::Status;
 use ucs::slab::{Key, Slab};
 use uct::{Burst, Flow};
 
-use super::cursor::Cursor;
-use super::endpoint::Endpoint;
+use super::cursor::{Cursor, Spot};
+use super::endpoint::{Endpoint, Route};
 use super::engine::{Chore, Core, Engine};
 use super::flush::Duty;
 use super::held::{Envelope, Message, Place, Source};
@@ -39,6 +39,10 @@ pub(super) struct Stream {
     reported: bool,
     /// Whether the caller takes chunks as they are, and so has nothing to gain from gathering.
     takes: bool,
+    /// How many long sends go as messages before the next is [offered](super::stream_offer).
+    pub passes: u8,
+    /// The receive that last took an offer, and its granule.
+    pub taker: Option<(Key, usize)>,
 }
 
 impl Stream {
@@ -64,17 +68,29 @@ impl Stream {
         total
     }
 
-    pub fn next_send(&mut self, throttled: bool) -> Option<Key> {
-        self.sends.pop_front_if(|_| !throttled || self.wanted > 0)
+    pub fn next_send(&mut self, throttled: bool, requests: &Slab<Request>) -> Option<Key> {
+        self.sends.pop_front_if(|front| match requests.get(*front) {
+            Some(request) => request.step == Step::Queued && (!throttled || self.wanted > 0),
+            None => true,
+        })
+    }
+
+    /// Whether a send that has begun is this stream's offer.
+    pub fn is_offering(&self, send: Key) -> bool {
+        self.sends.front() == Some(&send)
+    }
+
+    /// Forgets that this receive has taken an offer.
+    pub fn release_taker(&mut self, receive: Key) -> Option<(Key, usize)> {
+        self.taker.take_if(|(key, _)| *key == receive)
     }
 }
 
 impl Engine {
     #[inline(always)]
     pub(super) fn post_stream_send(&mut self, to: Key, mut cursor: Cursor, cookie: u64) -> Posted {
-        let len = cursor.len();
-        if let Some(bytes) = cursor.whole().filter(|_| len > 0)
-            && let Some(sent) = self.send_short(to, id::STREAM, len as u64, [&[], bytes])
+        if let Some(bytes) = cursor.whole()
+            && let Some(sent) = self.stream_send_now(EndpointId(to), bytes)
         {
             return self.short_sent(to, sent, cookie);
         }
@@ -110,7 +126,13 @@ impl Engine {
             return Err(Status::Closed).into();
         };
         let (room, granule) = (cursor.len(), granule.max(1));
-        let waiting = endpoint.stream.waiting(&self.core.held, room);
+        if endpoint.stream.is_drained()
+            && let Some(spot) = cursor.spot()
+            && let Some(len) = self.skim_stream(from, spot, granule)
+        {
+            return Posted::Done(Outcome { len, ..Outcome::OK });
+        }
+        let waiting = (self.core.endpoints[from].stream).waiting(&self.core.held, room);
         // Part of an element stays behind if there are whole ones to return.
         let whole = match waiting {
             _ if waiting == room || granule == 1 => waiting,
@@ -138,10 +160,29 @@ impl Engine {
         if endpoint.status.is_ok() && !endpoint.peer_done && !endpoint.throttling {
             return Posted::Pending(RequestId(key));
         }
-        self.launch(key, |engine| match engine.core.stream_status(from) {
-            Ok(()) => engine.core.want_stream(from),
-            Err(cause) => engine.core.end_stream_receives(from, cause),
-        })
+        self.launch(key, |engine| engine.core.review_stream_receives(from))
+    }
+
+    /// Fills a receive straight from the transport, if the next piece is there and completes it.
+    /// That takes neither a request nor a progress call.
+    #[inline(always)]
+    fn skim_stream(&mut self, from: Key, mut spot: Spot, granule: usize) -> Option<usize> {
+        let (endpoint, room, mut len) = (&self.core.endpoints[from], spot.len(), 0);
+        if endpoint.inbound.left > 0 || endpoint.throttling {
+            return None;
+        }
+        let mut take = |piece: uct::Message<'_>| {
+            len = piece.bytes.len();
+            let is_whole = piece.id == id::STREAM && piece.word == len as u64;
+            let completes = len == room || (1..room).contains(&len) && granule == 1;
+            (is_whole && completes)
+                .then(|| spot.fill(piece.bytes))
+                .is_some()
+        };
+        let mut skim = |route: Option<Route>| {
+            route.is_some_and(|route| self.net[route.iface].skim(route.link, &mut take))
+        };
+        (skim(endpoint.route) || skim(endpoint.spare)).then_some(len)
     }
 
     /// The next chunk that arrived, which must go to `release`. Of equal sends, it holds at most
@@ -226,6 +267,14 @@ impl Core {
         } else {
             Ok(())
         })
+    }
+
+    /// Asks for the bytes that receives wait for, or ends them if none will come.
+    pub fn review_stream_receives(&mut self, from: Key) {
+        match self.stream_status(from) {
+            Ok(()) => self.want_stream(from),
+            Err(cause) => self.end_stream_receives(from, cause),
+        }
     }
 
     /// Moves `len` of the waiting bytes into a receive's buffer.

@@ -5,7 +5,7 @@ use uct::{Burst, Flow, MemoryType};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
-use super::engine::{Core, Engine};
+use super::engine::{Chore, Core, Engine};
 use super::held::{Envelope, Place, Source};
 use super::inbound::Target;
 use super::inbox::Letter;
@@ -225,7 +225,10 @@ impl Core {
         let Some((&first, others)) = senders[..count].split_first() else {
             return (0, Flow::Continue);
         };
-        self.tell(from, id::MATCHED, first, &[others.as_bytes()]);
+        match others {
+            [] => self.chores.push_back(Chore::Confirm(from, first)),
+            _ => self.tell(from, id::MATCHED, first, &[others.as_bytes()]),
+        }
         (count, self.after_match())
     }
 
@@ -280,7 +283,9 @@ impl Core {
         }
         let whole = first.len() as u64 == len;
         if whole && self.deliver_whole(tag, first) {
-            self.answer(from, ack, Ok(0));
+            if ack != 0 {
+                self.chores.push_back(Chore::Confirm(from, ack));
+            }
             return Ok(self.after_match());
         }
         let Some(key) = (!whole).then(|| self.take_receive(tag)).flatten() else {
@@ -314,6 +319,9 @@ impl Core {
     /// The sender took back the message that a request had matched. A posted receive goes back to
     /// its place, as if the message had never been.
     pub fn unmatch(&mut self, key: Key) {
+        if self.return_to_stream(key).is_some() {
+            return;
+        }
         let Some(request) = self.requests.get_mut(key) else {
             return;
         };

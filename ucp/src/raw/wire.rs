@@ -74,6 +74,8 @@ pub(super) mod id {
     pub const INVITE: u8 = 31;
     /// A synchronous send that has been received; more of them.
     pub const MATCHED: u8 = 32;
+    /// Nothing; [`Offer`](super::Offer), key. An `ACK` with an error asks for `STREAM`s instead.
+    pub const STREAM_OFFER: u8 = 33;
     /// The receiving request; [`Stripe`](super::Stripe), payload. It comes only on a rail.
     pub const STRIPE: u8 = 36;
     /// Nothing; a nonce. Starts the proof of a listener's key, and answers that start.

@@ -1,5 +1,7 @@
 //! Byte streams.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use ucp::Status;
 
@@ -14,6 +16,16 @@ between_workers!(
     a_server_finds_the_streams_with_data,
     bytes_outlast_the_close
 );
+once!(
+    a_long_send_is_copied_straight_into_a_receive_that_waits,
+    a_long_send_needs_no_receive_that_fits_it,
+    canceled_offers_leave_no_hole,
+    a_close_ends_a_receive_that_is_offered_bytes,
+);
+
+/// Offers stream sends from 64 KiB.
+const OFFERING: Settings = &[("RNDV_THRESH", "32k")];
+const LONG: usize = 300_000;
 
 fn bytes_arrive_in_order_however_they_are_cut(route: Route) {
     for settings in [&[][..], &[("MAX_UNEXPECTED", "64k")]] {
@@ -141,4 +153,79 @@ fn bytes_outlast_the_close(route: Route) {
         &[first.bytes(), &rest.buffer[..rest.len]].concat(),
         &pattern(1, 100_000),
     );
+}
+
+fn a_long_send_is_copied_straight_into_a_receive_that_waits() {
+    let pair = Pair::with(Route::Cma, OFFERING);
+    for seed in 0..3 {
+        let receive = pair.ba.stream_recv(vec![0; 2 * LONG]).start();
+        let behind = pair.ba.stream_recv(vec![0; 10]).start();
+        let send = pair.ab.stream_send(pattern(seed, LONG)).start();
+        pair.ab.stream_send("next").start().detach();
+        // The ring holds far less, so only a direct copy can do without the sender.
+        until(|| (pair.b.progress(), receive.is_done()).1);
+        assert_same(receive.wait().unwrap().bytes(), &pattern(seed, LONG));
+        assert_eq!(pair.finish(behind).unwrap().bytes(), b"next");
+        pair.finish(send).unwrap();
+    }
+}
+
+fn a_long_send_needs_no_receive_that_fits_it() {
+    let whole = pattern(1, 2 * LONG);
+    for first in [0, 1000, LONG + 1000] {
+        let pair = Pair::with(Route::Cma, OFFERING);
+        let front = pair.ba.stream_recv_exact(vec![0; first]).start();
+        for half in whole.chunks(LONG) {
+            pair.finish(pair.ab.stream_send(half.to_vec()).start())
+                .unwrap();
+        }
+        let rest = pair.ba.stream_recv_exact(vec![0; 2 * LONG - first]).start();
+        let [front, rest] = [front, rest].map(|it| pair.finish(it).unwrap().buffer);
+        assert_same(&[front, rest].concat(), &whole);
+    }
+}
+
+fn canceled_offers_leave_no_hole() {
+    let pair = Pair::multi(Route::Cma, OFFERING);
+    let (mut sent, mut got) = (Vec::new(), Vec::new());
+    let write = || {
+        let mut rng = Rng::with_seed(1);
+        for seed in 0..scaled(300) as u64 {
+            let bytes = pattern(seed, [5, LONG, LONG, 3 << 20][rng.usize(..4)]);
+            let send = pair.ab.stream_send(bytes).start();
+            if rng.u8(..4) == 0 {
+                (0..random_size(&mut rng, 6)).for_each(|_| _ = pair.a.progress());
+                send.cancel();
+            }
+            match send.wait() {
+                Ok(done) => sent.extend(done.buffer),
+                Err(failed) => assert_eq!(failed.status, Status::Canceled),
+            }
+        }
+        pair.ab.close().blocking().unwrap();
+    };
+    pair.duet(write, || {
+        let (mut rng, mut buffer) = (Rng::with_seed(2), vec![0; 4 << 20]);
+        loop {
+            let patience = Duration::from_micros(1 << rng.u8(..16));
+            let receive = pair.ba.stream_recv(&mut buffer[..]).timeout(patience);
+            let ended = receive.blocking().map(|done| done.len);
+            let (len, status) = ended.map_or_else(|it| (it.len, Some(it.status)), |it| (it, None));
+            got.extend_from_slice(&buffer[..len]);
+            match status {
+                None | Some(Status::TimedOut) => {}
+                Some(end) => break assert_eq!(end, Status::ConnectionReset),
+            }
+        }
+    });
+    assert_same(&got, &sent);
+}
+
+fn a_close_ends_a_receive_that_is_offered_bytes() {
+    let pair = Pair::with(Route::Cma, OFFERING);
+    let receive = pair.ba.stream_recv(vec![0; LONG]).start();
+    let send = pair.ab.stream_send(pattern(1, LONG)).start();
+    pair.finish(pair.ba.close().start()).unwrap();
+    assert_eq!(status(pair.finish(receive)), Err(Status::Canceled));
+    pair.finish(send).unwrap();
 }

@@ -13,6 +13,10 @@ use crate::mock::{Mock, domains, entry};
 const HELP: u8 = 11;
 const HELLO: u8 = 22;
 const KNOCK: u8 = 29;
+/// Of a tagged message, an active one, and a stream's bytes.
+const OFFERS: [u8; 3] = [2, 5, 33];
+/// The ids below this include all that a message lane carries.
+const IDS: u8 = 34;
 /// FNV-1a of `cma`, with the lowest bit set.
 const CMA: u64 = {
     let (mut hash, mut name) = (0x811c_9dc5_u32, b"cma".as_slice());
@@ -54,7 +58,7 @@ pub enum Move {
     Tag(u8, Len, u8),
     Body(Len),
     Offer {
-        active: bool,
+        kind: u8,
         tag: u8,
         len: Word,
         request: u8,
@@ -185,10 +189,10 @@ impl Peer {
     pub fn play(&mut self, it: Move) {
         match it {
             // These would let the input choose where the worker writes, or whom it reads.
-            Move::Say(id, ..) if matches!(id % 32, HELP | HELLO | KNOCK) => {}
+            Move::Say(id, ..) if matches!(id % IDS, HELP | HELLO | KNOCK) => {}
             Move::Say(id, word, header, count, len) => {
                 let header = &header.map(|it| self.value(it))[..usize::from(count % 3)];
-                self.send(id % 32, self.value(word), header, len.get());
+                self.send(id % IDS, self.value(word), header, len.get());
             }
             Move::Tag(tag, len, count) => {
                 (0..=count % 4).for_each(|_| self.send(0, (tag % 4).into(), &[], len.get()));
@@ -202,7 +206,7 @@ impl Peer {
                 }
             }
             Move::Offer {
-                active,
+                kind,
                 tag,
                 len,
                 request,
@@ -227,7 +231,8 @@ impl Peer {
                     if direct { 1 << 32 | CMA } else { 0 },
                     u64::from(slot) << 32 | u64::from(chunks),
                 ];
-                self.send(if active { 5 } else { 2 }, (tag % 4).into(), &header, 0);
+                let id = OFFERS[usize::from(kind) % OFFERS.len()];
+                self.send(id, (tag % 4).into(), &header, 0);
             }
             Move::Help { request, alone } => {
                 let header = [*SCRATCH, u64::from(alone) << 32 | CMA];
