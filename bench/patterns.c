@@ -119,6 +119,8 @@ static void stream_and_compute(void)
     for (double end = now() + size * window / COMPUTE_RATE; rank != 0 && now() < end;)
         ;
     wait_all();
+    /* What the sender spends on copying counts too. */
+    barrier();
 }
 
 static void check_stream(void)

@@ -13,6 +13,7 @@ use ucs::slab::{Key, Slab};
 use ucs::{Result, Status};
 use uct::{Attr, Flow, IfaceId, Link, MemoryDomain, Waker};
 
+use super::absence::Absence;
 use super::admission::Admission;
 use super::dial::Call;
 use super::endpoint::{Endpoint, Path};
@@ -151,6 +152,7 @@ pub(super) struct Core {
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
     pub budget: isize,
+    pub absence: Absence,
     /// Rises with every request that needs a place in an order.
     pub order: u64,
     pub fences: u64,
@@ -207,6 +209,7 @@ impl Engine {
             reads: Vec::new(),
             posting: None,
             budget: BUDGET,
+            absence: Absence::default(),
             order: 0,
             fences: 0,
             lent: false,
@@ -281,6 +284,9 @@ impl Engine {
         let core = &mut self.core;
         if core.lent && !core.events.is_empty() {
             return core.events.len();
+        }
+        if core.absence.is_running() {
+            core.absence.end();
         }
         (core.lent, core.armed, core.budget) = (false, false, BUDGET);
         let mut happened = self.net.progress(core);
@@ -426,6 +432,7 @@ impl Engine {
     /// Prepares to sleep until [`fd`](Self::fd) is readable. Returns false if the caller must
     /// progress first, or was woken. A later call that needs progress makes `fd` readable.
     pub fn arm(&mut self) -> bool {
+        self.core.absence.end();
         self.core.relieve();
         self.advance();
         if !self.core.events.is_empty() || self.core.budget <= 0 {

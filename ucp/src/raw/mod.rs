@@ -3,6 +3,7 @@
 //! An [`Engine`] takes no lock and runs no callback: it queues [`Event`]s, which its caller takes
 //! after the borrow has ended. This module changes with Ferrux and is not for applications.
 
+mod absence;
 mod active;
 mod admission;
 mod cancel;

@@ -120,14 +120,13 @@ impl Offered {
 
 impl Engine {
     /// Starts the offer of the send at the head of the queue.
-    pub(super) fn offer(&mut self, to: Key, key: Key) {
+    pub(super) fn offer(&mut self, to: Key, key: Key, protocol: Protocol) {
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
         let (len, memory, address) = (
             request.cursor.len(),
             request.cursor.memory(),
             request.cursor.address(),
         );
-        let protocol = endpoint.plan.rendezvous(memory, len);
         let mut offer = wire::Offer {
             len: len as u64,
             request: key.to_bits(),

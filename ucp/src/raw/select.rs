@@ -176,6 +176,8 @@ pub(super) struct Plan {
     pub max_whole: usize,
     /// Host messages shorter than this are [`Protocol::Short`].
     pub short_below: usize,
+    /// The offers of host memory that need nothing of their sender, unless a setting rules them out.
+    unattended: Vec<Line>,
     messages: [Table; TYPES],
     offers: [Table; TYPES],
     accesses: [[Table; TYPES]; TYPES],
@@ -211,6 +213,9 @@ impl Plan {
             } else {
                 0
             },
+            unattended: (offers[MemoryType::Host as usize].iter().copied())
+                .filter(|line| threshold.is_none() && line.protocol.lane().is_some())
+                .collect(),
             offers: offers.map(|lines| Table::envelope(&lines)),
             accesses: by_type(|local| {
                 by_type(|remote| Table::envelope(&inputs.access(local, remote)))
@@ -225,6 +230,19 @@ impl Plan {
     #[inline]
     pub fn messages(&self, memory: MemoryType) -> &Table {
         &self.messages[memory as usize]
+    }
+
+    /// For such a message in one range, whose sender will then compute for `absence` seconds.
+    pub fn message(&self, memory: MemoryType, size: usize, absence: f64) -> Protocol {
+        let usual = self.messages(memory).at(size);
+        if usual.protocol == Protocol::Eager && memory == MemoryType::Host && size > self.max_whole
+        {
+            let time = usual.seconds(size) + absence;
+            let faster = self.unattended.iter().filter(|it| it.seconds(size) < time);
+            let fastest = faster.min_by(|a, b| a.seconds(size).total_cmp(&b.seconds(size)));
+            return fastest.map_or(Protocol::Eager, |line| line.protocol);
+        }
+        usual.protocol
     }
 
     /// For a message that is offered, by choice or because it must be.
@@ -475,6 +493,19 @@ mod tests {
         let slow = last_row(3e9);
         assert_eq!((slow.protocol, slow.first), (Protocol::Streamed, 256 << 10));
         assert_eq!(last_row(3.4e9).protocol, Protocol::Shared(0));
+    }
+
+    #[test]
+    fn a_sender_that_computes_offers_what_the_peer_can_read() {
+        let chosen =
+            |settings, size, absence| plan(settings).message(MemoryType::Host, size, absence);
+        assert_eq!(chosen(&[], 10_000, 0.0), Protocol::Eager);
+        assert_eq!(chosen(&[], 10_000, 0.1e-6), Protocol::Eager);
+        assert_eq!(chosen(&[], 10_000, 2e-6), Protocol::Shared(0));
+        assert_eq!(chosen(&[], 8000, 1.0), Protocol::Short);
+        for fixed in [&[("RNDV_SCHEME", "am")], &[("RNDV_THRESH", "20k")]] {
+            assert_eq!(chosen(fixed, 10_000, 1.0), Protocol::Eager);
+        }
     }
 
     #[test]

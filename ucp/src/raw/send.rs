@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 
 use ucs::slab::Key;
-use uct::{MemoryType, Scope, Sent};
+use uct::{Attr, MemoryType, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -221,6 +221,7 @@ impl Engine {
         if let Err(status) = self.core.usable(to) {
             return Err(status).into();
         }
+        let len = cursor.len();
         let mut request = Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor);
         if !header.is_empty() {
             match self.core.pool.get(header.len()) {
@@ -228,7 +229,11 @@ impl Engine {
                 Err(status) => return Err(status).into(),
             }
         }
-        self.submit(to, request, Duty::MESSAGE)
+        let posted = self.submit(to, request, Duty::MESSAGE);
+        if len > Attr::MIN_WHOLE && matches!(posted, Posted::Pending(_)) {
+            self.core.absence.begin(len);
+        }
+        posted
     }
 
     /// Picks the protocol of the send at the head of the queue, and starts its message.
@@ -240,13 +245,16 @@ impl Engine {
             return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
         }
         let flags = send.active.unwrap_or_default();
-        let eager = matches!(
-            endpoint.plan.messages(memory).at(len).protocol,
-            Protocol::Short | Protocol::Eager
-        );
-        let eager = eager && !endpoint.throttled && !flags.contains(ActiveFlags::RENDEZVOUS);
-        if !eager && !send.forced_eager {
-            return self.offer(to, key);
+        let absence = (request.cursor.spot()).map_or(0.0, |_| self.core.absence.seconds(len));
+        let must_offer = endpoint.throttled || flags.contains(ActiveFlags::RENDEZVOUS);
+        match endpoint.plan.message(memory, len, absence) {
+            _ if send.forced_eager => {}
+            Protocol::Short | Protocol::Eager if !must_offer => {}
+            Protocol::Short | Protocol::Eager => {
+                let protocol = endpoint.plan.rendezvous(memory, len);
+                return self.offer(to, key, protocol);
+            }
+            protocol => return self.offer(to, key, protocol),
         }
         self.core.counters.eager_sends += 1;
         let header = request.owned.as_deref().unwrap_or_default();

@@ -21,13 +21,11 @@ impl Engine {
     pub(super) fn offer_stream(&mut self, to: Key, key: Key) -> bool {
         let (endpoint, request) = (&mut self.core.endpoints[to], &mut self.core.requests[key]);
         let cursor = &request.cursor;
-        if (endpoint.plan.stream_offer(cursor.memory(), cursor.len())).is_none()
-            || cursor.address().is_none()
-            || cursor.offset() > 0
-            || endpoint.throttled
-        {
+        let line = endpoint.plan.stream_offer(cursor.memory(), cursor.len());
+        let may = cursor.address().is_some() && cursor.offset() == 0 && !endpoint.throttled;
+        let Some(protocol) = line.filter(|_| may).map(|line| line.protocol) else {
             return false;
-        }
+        };
         let stream = &mut endpoint.stream;
         if stream.passes > 0 {
             stream.passes -= 1;
@@ -36,7 +34,7 @@ impl Engine {
         stream.passes = PASSES;
         stream.sends.push_front(key);
         request.op = Op::Send(Outbound::new(0, None, false));
-        self.offer(to, key);
+        self.offer(to, key, protocol);
         true
     }
 }
