@@ -272,6 +272,18 @@ impl Memory for Ring {
     }
 
     #[cfg(target_arch = "x86_64")]
+    #[inline(never)]
+    fn fetch_for_reading(&self, lines: Range<usize>) {
+        for at in lines.step_by(LINE) {
+            let line = self.start.as_ptr().wrapping_add(at);
+            // SAFETY: a prefetch changes nothing, and cannot fault.
+            unsafe {
+                asm!("prefetcht1 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            };
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn demote(&self, at: usize) {
         let line = self.start.as_ptr().wrapping_add(at);

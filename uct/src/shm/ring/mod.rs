@@ -40,6 +40,8 @@ const ID: u64 = 0xff << 8;
 
 /// Beside the copy of a longer message, a burst saves nothing.
 const LONGEST_IN_BURST: u64 = 4200;
+/// From this length, a record's lines are worth fetching together.
+const LONG: usize = 384;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a producer clears at once, so that the cache misses overlap.
@@ -72,6 +74,9 @@ pub(super) trait Memory {
 
     /// Starts to take a line from the other end's cache.
     fn fetch_for_writing(&self, _at: usize) {}
+
+    /// Starts to fetch these lines, more of them at once than a copy would.
+    fn fetch_for_reading(&self, _lines: Range<usize>) {}
 
     /// Moves a line that this end has written to the cache that both share.
     fn demote(&self, _at: usize) {}
@@ -277,7 +282,9 @@ impl<M: Memory> Producer<M> {
         self.tail = end;
         self.burst += end - at;
         if end >= self.clean {
-            self.clean = (end + CLEAR_STEP).min(self.limit).max(end + LINE);
+            // Another long record would only overwrite lines that were cleared ahead.
+            let step = if len < LONG { CLEAR_STEP } else { 0 };
+            self.clean = (end + step).min(self.limit).max(end + LINE);
             self.memory.clear(end..self.clean);
         }
         self.memory.write(end - len, first);
@@ -457,6 +464,9 @@ impl<M: Memory> Consumer<M> {
             BODY => Label::Body,
             _ => return Err(Status::Protocol),
         };
+        if len >= LONG {
+            self.memory.fetch_for_reading(self.head + LINE..end);
+        }
         self.head = end;
         self.owes_credit |= header & WANTS_CREDIT != 0;
         Ok(Some((label, self.memory.read(end - len..end))))
