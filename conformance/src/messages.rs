@@ -34,7 +34,7 @@ pub fn turns_of_any_length_keep_their_order(subject: &Subject) {
             .map(|place| {
                 seed += 1;
                 let long = (turn / 8) >> place & 1 == 1;
-                Note::new(seed, if long { 49 + seed % 300 } else { seed % 49 })
+                Note::new(seed, if long { 49 + seed * 7 % 600 } else { seed % 49 })
             })
             .collect();
         net.exchange(from, to, &notes);

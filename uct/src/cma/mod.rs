@@ -43,7 +43,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     // Measured on Zen 4 and on Xeons, with bytes that the other core has just written. Zen 4 hosts
     // give 4.6e9 to 11e9; this value keeps 128 KiB eager, which is faster unless the sender computes.
     let (overhead, bandwidth) = if *IS_AMD {
-        (2e-6, 9e9)
+        (2.6e-6, 9e9)
     } else {
         (1.2e-6, 4.3e9)
     };

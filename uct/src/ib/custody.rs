@@ -27,7 +27,7 @@ use ucs::{Result, Status, slab::Key};
 use super::background::Background;
 use super::brief::Brief;
 use crate::{Activity, Attr, Board, Cost, Iface, Link, Readiness, RemoteAtomic, Rest, Sent};
-use crate::{Sink, Transfer};
+use crate::{Message, Sink, Transfer};
 
 /// A worker that has made no call for this long is away.
 const ABSENCE: Duration = Duration::from_millis(50);
@@ -353,6 +353,7 @@ impl<W: Ward> Iface for Guarded<W> {
         fn connect(&mut self, address: &[u8], token: u64) -> Result<Link>;
         fn close(&mut self, link: Link);
         fn progress(&mut self, sink: &mut dyn Sink) -> Activity;
+        fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool;
         fn ready(&mut self, source: u32, readiness: Readiness, sink: &mut dyn Sink);
         fn tick(&mut self, now: Instant, sink: &mut dyn Sink);
         fn arm(&mut self) -> Rest;

@@ -12,7 +12,7 @@ use ucs::Status;
 use super::backoff::Backoff;
 use super::doorbell::Doorbell;
 use super::ring::{Budget, Burst, Consumer, Label, Memory, Producer, record_size};
-use super::segment::{CARGO, Ring, Segment, Signals};
+use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
 use super::socket::Packet;
 use crate::processor::{IS_AMD, pauses_in};
@@ -146,8 +146,7 @@ impl Channel {
     /// Sends a whole message without telling the peer, if that takes no decision.
     #[inline(always)]
     pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
-        if first.len() + second.len() <= CARGO
-            && self.shuttles.is_ready()
+        if self.shuttles.is_ready_for(first.len() + second.len())
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
@@ -265,6 +264,16 @@ impl Channel {
         self.consumer.is_empty() && self.shuttles.due(self.consumer.place()).is_none()
     }
 
+    /// Uses a poll of this link alone that has found nothing.
+    #[inline(always)]
+    pub fn idle(&mut self) {
+        self.shuttles.expect_answer();
+        if self.producer.is_unprepared() {
+            cold_path();
+            self.producer.prepare();
+        }
+    }
+
     /// Gives the peer time to write, as a look before then would take its line away. With other
     /// links to poll, that takes long enough.
     #[inline(never)]
@@ -333,6 +342,7 @@ impl Channel {
     #[inline(never)]
     fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
         let (mut records, mut lent) = (0, false);
+        self.pauses = 0;
         loop {
             let burst = (self.bursts.is_due().then(|| self.deliver_burst(sink))).flatten();
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(sink)));

@@ -14,7 +14,7 @@ use super::channel::Channel;
 use super::doorbell::Doorbell;
 use super::links::Links;
 use super::ring::{INLINE, Label, Memory};
-use super::segment::{CARGO, Ring, Segment};
+use super::segment::{Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
     Activity, Attr, Board, Caps, Cost, Iface, IfaceEnv, Interest, Link, MemoryTypes, Message,
@@ -291,7 +291,9 @@ impl Iface for Shm {
             return Err(Status::ExceedsLimit);
         }
         let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
-        if header.len() + payload.len() <= CARGO && channel.push_whole(id, word, header, payload) {
+        if header.len() + payload.len() <= Ring::MAX_BYTES
+            && channel.push_whole(id, word, header, payload)
+        {
             channel.announce();
             return Ok((Sent::Done, payload.len()));
         }

@@ -177,10 +177,7 @@ impl Links {
             channel.hold_off();
         }
         if channel.is_quiet() {
-            if channel.producer.is_unprepared() {
-                cold_path();
-                channel.producer.prepare();
-            }
+            channel.idle();
             return events;
         }
         events + self.receive(link, true, sink)

@@ -8,6 +8,7 @@ mod accept;
 mod backoff;
 mod channel;
 mod doorbell;
+mod hints;
 mod iface;
 mod links;
 mod partner;
@@ -61,7 +62,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
     // Measured on Zen 4, where it is 11e9 between chiplets and 22e9 within one, and on Xeons.
-    let usual = if *IS_AMD { 15e9 } else { 5.5e9 };
+    let usual = if *IS_AMD { 16e9 } else { 5.5e9 };
     let cost = Cost {
         overhead: 10e-9,
         latency: Cost::time_setting("UCX_SHM_LATENCY", config.latency, 75e-9)?,

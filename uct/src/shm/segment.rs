@@ -3,7 +3,6 @@
 // Reads and writes the mapping through pointers.
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
@@ -14,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
+use super::hints::{demote, prefetch, prefetch_for_writing};
 use super::ring::{INLINE, LINE, Memory};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
@@ -40,9 +40,9 @@ pub(super) struct Signals {
 }
 
 /// The most bytes in a shuttle.
-pub(super) const CARGO: usize = INLINE + LINE;
+pub(super) const CARGO: usize = INLINE + 8 * LINE;
 
-/// The line of a [shuttle](super::shuttle). Only bytes past [`INLINE`] use the other of its pair.
+/// A [shuttle](super::shuttle)'s first line, and those behind it for bytes past [`INLINE`].
 #[repr(C, align(128))]
 pub(super) struct Line {
     pub header: AtomicU64,
@@ -137,12 +137,26 @@ impl Lines {
 }
 
 impl Line {
-    /// Copies these bytes, which must be whole words, to the same place in `into`.
+    /// Copies at least `len` bytes, if there are that many.
     #[inline(always)]
-    pub fn read(&self, range: Range<usize>, into: &mut [u8; CARGO]) {
-        let from = &self.bytes[range.start / 8..];
-        let words = into[range].as_chunks_mut().0.iter_mut().zip(from);
-        words.for_each(|(into, word)| *into = word.load(Ordering::Relaxed).to_ne_bytes());
+    pub fn read(&self, len: usize, into: &mut [u8; CARGO]) {
+        let (from, into) = (self.bytes.as_ptr().cast(), into.as_mut_ptr());
+        // SAFETY: both have `CARGO` bytes. As in a ring, a peer that writes out of turn changes only
+        // their values.
+        unsafe {
+            match len {
+                ..=INLINE => ptr::copy_nonoverlapping(from, into, INLINE),
+                _ => ptr::copy_nonoverlapping(from, into, len.min(CARGO)),
+            }
+        }
+    }
+
+    /// Starts to fetch the lines behind the first that would hold `len` bytes.
+    #[inline(always)]
+    pub fn touch(&self, len: usize) {
+        for at in (INLINE..len).step_by(LINE) {
+            prefetch_for_writing(self.bytes.as_ptr().cast::<u8>().wrapping_add(at));
+        }
     }
 
     #[inline(always)]
@@ -261,34 +275,19 @@ impl Memory for Ring {
 
     #[inline(always)]
     fn fetch_for_writing(&self, at: usize) {
-        let line = self.start.as_ptr().wrapping_add(at);
-        // SAFETY: a prefetch changes nothing, and cannot fault.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
+        prefetch_for_writing(self.start.as_ptr().wrapping_add(at));
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(never)]
     fn fetch_for_reading(&self, lines: Range<usize>) {
         for at in lines.step_by(LINE) {
-            let line = self.start.as_ptr().wrapping_add(at);
-            // SAFETY: a prefetch changes nothing, and cannot fault.
-            unsafe {
-                asm!("prefetcht1 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-            };
+            prefetch(self.start.as_ptr().wrapping_add(at));
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn demote(&self, at: usize) {
-        let line = self.start.as_ptr().wrapping_add(at);
-        // SAFETY: it is a hint that cannot fault, and that processors without it ignore.
-        unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) };
+        demote(self.start.as_ptr().wrapping_add(at));
     }
 
     #[inline]

@@ -11,16 +11,22 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::ring::INLINE;
+use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
+use crate::processor::IS_AMD;
 
 // A header holds the id, the length, a stamp and, in its upper half, the place.
-const STAMP_SHIFT: u32 = 16;
+const STAMP_SHIFT: u32 = 24;
+const STAMP_BITS: u32 = 8;
 /// A stamp holds the writer, and this bit in every other message. No more than two are under way.
 const TURN: u64 = 4;
+
+/// A poll of more lines than hold this takes them away while they are being written.
+const MOST_POLLED: usize = INLINE + 2 * LINE;
 
 pub(super) struct Shuttles {
     lines: Lines,
@@ -30,6 +36,10 @@ pub(super) struct Shuttles {
     held: [bool; 2],
     /// The line that this end last read or wrote.
     latest: bool,
+    /// The length of this end's last message, and so the guess at its answer's.
+    sent: usize,
+    /// Several lines are known to cross faster here than in a ring only on AMD processors.
+    longest: usize,
     /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
     landings: Box<[[u8; CARGO]; 2]>,
 }
@@ -43,14 +53,25 @@ impl Shuttles {
             theirs: 2 - side as u64,
             held: [side == 0, side == 1],
             latest: side == 1,
+            sent: 0,
+            longest: if *IS_AMD { CARGO } else { INLINE },
             landings: Box::new([[0; CARGO]; 2]),
         }
     }
 
-    /// Whether this end holds a line.
+    /// Polls the later lines of a long answer too, so that they all cross at once.
     #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.held[0] | self.held[1]
+    pub fn expect_answer(&self) {
+        if (INLINE + 1..=MOST_POLLED).contains(&self.sent) {
+            cold_path();
+            self.lines.get(self.latest).touch(self.sent);
+        }
+    }
+
+    /// Whether this end holds a line, and a message of this length should take it.
+    #[inline(always)]
+    pub fn is_ready_for(&self, len: usize) -> bool {
+        (len <= INLINE || len <= self.longest) && self.held[0] | self.held[1]
     }
 
     /// Sends at most [`CARGO`] bytes, ahead of the record at `place`. It must be ready.
@@ -60,10 +81,11 @@ impl Shuttles {
         self.latest ^= !self.held[usize::from(self.latest)];
         self.held[usize::from(self.latest)] = false;
         let line = self.lines.get(self.latest);
+        self.sent = len;
         line.write(0, first);
         line.write(first.len(), second);
         line.word.store(word, Relaxed);
-        let address = (place as u64) << 16 | self.ours;
+        let address = (place as u64) << STAMP_BITS | self.ours;
         self.ours ^= TURN;
         let header = address << STAMP_SHIFT | (len as u64) << 8 | u64::from(id);
         // Pairs with the load in `address`.
@@ -81,7 +103,7 @@ impl Shuttles {
 
     #[inline(always)]
     fn is_due_on(&self, line: bool, place: usize) -> bool {
-        self.address(line) == (place as u64) << 16 | self.theirs
+        self.address(line) == (place as u64) << STAMP_BITS | self.theirs
     }
 
     /// Whether a message has crossed this end's last one. That spares the line which the peer is
@@ -105,8 +127,8 @@ impl Shuttles {
     #[inline(always)]
     pub fn place(&self) -> Option<usize> {
         let mut addresses = [false, true].into_iter().map(|line| self.address(line));
-        let next = addresses.find(|address| address & 0xffff == self.theirs)?;
-        Some((next >> 16) as usize)
+        let next = addresses.find(|address| address & ((1 << STAMP_BITS) - 1) == self.theirs)?;
+        Some((next >> STAMP_BITS) as usize)
     }
 
     /// Takes the message that is due on a line, unless it is malformed.
@@ -117,11 +139,8 @@ impl Shuttles {
         self.theirs ^= TURN;
         let line = self.lines.get(line);
         let header = line.header.load(Relaxed);
-        let len = usize::from((header >> 8) as u8);
-        line.read(0..INLINE, landing);
-        if len > INLINE {
-            line.read(INLINE..CARGO, landing);
-        }
+        let len = usize::from((header >> 8) as u16);
+        line.read(len, landing);
         Some(Message {
             id: header as u8,
             word: line.word.load(Relaxed),

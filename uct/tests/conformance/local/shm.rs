@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use ucs::Status;
-use uct::Sent;
+use uct::{Flow, Message, Sent};
 
 use conformance::harness::{Net, Node, Note, Subject, during, in_own_process};
 
@@ -77,6 +77,37 @@ fn messages_are_delivered_from_a_link_that_closed_before_it_was_accepted() {
     let far = net.accept(1);
     assert_eq!(net.closed(far), Status::ConnectionReset);
     net.expect(far, &[note]);
+}
+
+#[test]
+fn skimmed_messages_keep_their_place_among_polled_ones() {
+    let (mut net, near, far) = Net::pair(&shm());
+    net.nodes[far.node].recorder.flow = Flow::Pause;
+    let (mut skimmed, mut asked) = (0, 0);
+    for round in 0..100 {
+        let notes = net.fill(near, round * 37 % 1500);
+        net.until(|net| {
+            let mut taken = Vec::new();
+            let mut take = |Message { id, word, bytes }: Message<'_>| {
+                asked += 1;
+                let bytes = bytes.to_vec();
+                taken.extend((asked % 7 != 0).then_some(Note { id, word, bytes }));
+                asked % 7 != 0
+            };
+            while net.iface(far).skim(far.link, &mut take) {
+                skimmed += 1;
+            }
+            net.log(far).notes.extend(taken);
+            net.log(far).notes.len() == notes.len()
+        });
+        assert!(net.log(far).notes == notes);
+        net.log(far).forget();
+        // An answer hands the sender a shuttle.
+        if round % 3 == 0 {
+            net.exchange(far, near, &[Note::new(round, 8)]);
+        }
+    }
+    assert!(skimmed > 1000, "{skimmed}");
 }
 
 #[test]
