@@ -156,6 +156,44 @@ impl Engine {
         self.launch(key, |_| {})
     }
 
+    /// Starts a message of any length straight from the call, if nothing is ahead of it and there is
+    /// room. Only a payload that does not all leave at once needs a request, of the kind that `op` makes.
+    #[inline(always)]
+    pub(super) fn send_long(
+        &mut self,
+        to: Key,
+        (id, word, header): (u8, u64, &[u8]),
+        cursor: &mut Cursor,
+        cookie: u64,
+        op: impl FnOnce() -> Op,
+    ) -> Option<Posted> {
+        let endpoint = self.core.endpoints.get(to)?;
+        let is_clear = endpoint.inline_below > 0 && self.core.budget > 0;
+        let (route, bytes) = (endpoint.route.filter(|_| is_clear)?, cursor.whole()?);
+        let result = self.net[route.iface].send(route.link, id, word, header, bytes);
+        let (sent, taken) = result.ok().filter(|&(sent, _)| sent != Sent::Busy)?;
+        self.core.budget -= (taken + MESSAGE_WEIGHT) as isize;
+        let left = bytes.len() - taken;
+        if left == 0 {
+            self.rouse();
+            return Some(self.short_sent(to, sent, cookie));
+        }
+        cursor.advance(taken);
+        let rest = std::mem::replace(cursor, Cursor::EMPTY);
+        let request = Request::new(Some(cookie), op(), Step::Sending, rest);
+        let key = self.core.enlist(to, request, Duty::MESSAGE);
+        self.core.endpoints[to].outgoing = Some(Outgoing {
+            request: key,
+            id,
+            word,
+            left,
+            started: true,
+            stage: None,
+        });
+        self.core.stir(to);
+        Some(self.launch(key, |_| {}))
+    }
+
     /// Sends what an endpoint can. Returns whether it needs another look.
     pub(super) fn pump(&mut self, key: Key) -> bool {
         let Some(endpoint) = self.core.endpoints.get(key) else {

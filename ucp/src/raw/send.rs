@@ -83,7 +83,7 @@ impl Engine {
         Some(sent)
     }
 
-    /// The result of a send that `send_short` took.
+    /// The result of a send that the transport has taken whole.
     #[inline(always)]
     pub(super) fn short_sent(&mut self, to: Key, sent: Sent, cookie: u64) -> Posted {
         match sent {
@@ -165,7 +165,7 @@ impl Engine {
         to: Key,
         send: Outbound,
         header: &[u8],
-        cursor: Cursor,
+        mut cursor: Cursor,
         cookie: u64,
     ) -> Posted {
         let is_in_pieces = cursor.address().is_none() && cursor.memory() == MemoryType::Host;
@@ -181,7 +181,44 @@ impl Engine {
             self.core.gathered = room;
             return posted;
         }
-        self.queue_send(to, send, header, cursor, cookie)
+        let posted = (self.send_eagerly(to, &send, header, &mut cursor, cookie))
+            .unwrap_or_else(|| self.queue_send(to, send, header, cursor, cookie));
+        if len > Attr::MIN_WHOLE && matches!(posted, Posted::Pending(_)) {
+            self.core.absence.begin(len);
+        }
+        posted
+    }
+
+    /// Starts a message that must be cut straight from the call, if it is a plain and eager one.
+    #[inline(always)]
+    fn send_eagerly(
+        &mut self,
+        to: Key,
+        send: &Outbound,
+        header: &[u8],
+        cursor: &mut Cursor,
+        cookie: u64,
+    ) -> Option<Posted> {
+        let (plan, len) = (&self.core.endpoints.get(to)?.plan, cursor.spot()?.len());
+        let flags = send.active.unwrap_or_default();
+        if send.sync
+            || !header.is_empty()
+            || flags.contains(ActiveFlags::RENDEZVOUS)
+            || len <= plan.max_whole
+            || plan.message(MemoryType::Host, len, self.core.absence.seconds(len))
+                != Protocol::Eager
+        {
+            return None;
+        }
+        let id = send.active.map_or(id::TAG_LONG, |_| id::ACTIVE_LONG);
+        let lead = wire::Long {
+            len: len as u64,
+            ack: 0,
+        };
+        let op = || Op::Send(Outbound::new(send.word, send.active, false));
+        let posted = self.send_long(to, (id, send.word, lead.as_bytes()), cursor, cookie, op)?;
+        self.core.counters.eager_sends += 1;
+        Some(posted)
     }
 
     /// Sends a short message that is in pieces straight from the call, by way of `whole`.
@@ -221,7 +258,6 @@ impl Engine {
         if let Err(status) = self.core.usable(to) {
             return Err(status).into();
         }
-        let len = cursor.len();
         let mut request = Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor);
         if !header.is_empty() {
             match self.core.pool.get(header.len()) {
@@ -229,11 +265,7 @@ impl Engine {
                 Err(status) => return Err(status).into(),
             }
         }
-        let posted = self.submit(to, request, Duty::MESSAGE);
-        if len > Attr::MIN_WHOLE && matches!(posted, Posted::Pending(_)) {
-            self.core.absence.begin(len);
-        }
-        posted
+        self.submit(to, request, Duty::MESSAGE)
     }
 
     /// Picks the protocol of the send at the head of the queue, and starts its message.

@@ -97,17 +97,21 @@ impl Engine {
         self.queue_stream_send(to, cursor.moved(), cookie)
     }
 
-    fn queue_stream_send(&mut self, to: Key, cursor: Cursor, cookie: u64) -> Posted {
-        let usable = self.core.usable(to).map(drop);
-        if usable.is_err() || cursor.len() == 0 {
-            return usable.into();
+    fn queue_stream_send(&mut self, to: Key, mut cursor: Cursor, cookie: u64) -> Posted {
+        let len = cursor.len();
+        let is_one_piece = match self.core.usable(to) {
+            Ok(endpoint) if len > 0 => {
+                len <= PIECE && (endpoint.plan.stream_offer(cursor.memory(), len)).is_none()
+            }
+            nothing => return nothing.map(drop).into(),
+        };
+        let (lead, op) = ((id::STREAM, len as u64, &[][..]), || Op::StreamSend {
+            started: false,
+        });
+        if is_one_piece && let Some(posted) = self.send_long(to, lead, &mut cursor, cookie, op) {
+            return posted;
         }
-        let request = Request::new(
-            Some(cookie),
-            Op::StreamSend { started: false },
-            Step::Queued,
-            cursor,
-        );
+        let request = Request::new(Some(cookie), op(), Step::Queued, cursor);
         let key = self.core.enlist(to, request, Duty::MESSAGE);
         self.core.endpoints[to].stream.sends.push_back(key);
         self.core.stir(to);

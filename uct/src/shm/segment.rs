@@ -280,9 +280,16 @@ impl Memory for Ring {
 
     #[inline(never)]
     fn fetch_for_reading(&self, lines: Range<usize>) {
-        for at in lines.step_by(LINE) {
-            prefetch(self.start.as_ptr().wrapping_add(at));
+        // In fours, of which the last may overlap the one before: a line past the end is the writer's.
+        let (mut at, last) = (lines.start, lines.end.saturating_sub(4 * LINE));
+        let four = |at: usize| {
+            (0..4).for_each(|line| prefetch(self.start.as_ptr().wrapping_add(at + line * LINE)));
+        };
+        while at < last {
+            four(at);
+            at += 4 * LINE;
         }
+        four(last);
     }
 
     #[inline(always)]
