@@ -263,8 +263,11 @@ impl Core {
                         if matches!(access.verb, Verb::Get)
                             && access.next > 0
                             && request.step != Step::Copying => {}
+                    // A stream's receive has no length yet, and never asks.
                     Op::Receive(receive)
-                        if request.step == Step::Awaiting && len == request.outcome.len as u64 =>
+                        if request.step == Step::Awaiting
+                            && len > 0
+                            && len == request.outcome.len as u64 =>
                     {
                         let offer = receive.offer.take().ok_or(Status::Protocol)?;
                         request.step = Step::Landing;

@@ -22,7 +22,8 @@ impl Engine {
         let (endpoint, request) = (&mut self.core.endpoints[to], &mut self.core.requests[key]);
         let cursor = &request.cursor;
         let line = endpoint.plan.stream_offer(cursor.memory(), cursor.len());
-        let may = cursor.address().is_some() && cursor.offset() == 0 && !endpoint.throttled;
+        let is_new = matches!(request.op, Op::StreamSend { started: false });
+        let may = is_new && cursor.address().is_some() && !endpoint.throttled;
         let Some(protocol) = line.filter(|_| may).map(|line| line.protocol) else {
             return false;
         };

@@ -20,6 +20,7 @@ once!(
     a_long_send_is_copied_straight_into_a_receive_that_waits,
     a_long_send_needs_no_receive_that_fits_it,
     canceled_offers_leave_no_hole,
+    the_rest_of_a_canceled_send_is_not_offered,
     a_close_ends_a_receive_that_is_offered_bytes,
 );
 
@@ -219,6 +220,33 @@ fn canceled_offers_leave_no_hole() {
         }
     });
     assert_same(&got, &sent);
+}
+
+fn the_rest_of_a_canceled_send_is_not_offered() {
+    let pair = Pair::with(Route::Cma, &[OFFERING[0], ("MAX_UNEXPECTED", "64k")]);
+    // These have the sender throttled, so that only one piece of the send leaves.
+    for _ in 0..20 {
+        pair.ab.send(1, vec![0; 8000]).start().detach();
+    }
+    pair.settle();
+    let whole = pattern(1, 4 << 20);
+    let send = pair.ab.stream_send(whole.clone()).start();
+    let front = pair.ba.stream_recv_exact(vec![0; 1]).start();
+    let front = pair.finish(front).unwrap().buffer;
+    pair.settle();
+    assert!(!send.is_done());
+    send.cancel();
+    pair.finish(send).unwrap();
+    for _ in 0..20 {
+        pair.finish(pair.b.recv(1, vec![0; 8000]).start()).unwrap();
+    }
+    let mut got = front;
+    for len in [(1 << 20) - 1, 3 << 20] {
+        let receive = pair.ba.stream_recv_exact(vec![0; len]).start();
+        got.extend(pair.finish(receive).unwrap().buffer);
+        pair.settle();
+    }
+    assert_same(&got, &whole);
 }
 
 fn a_close_ends_a_receive_that_is_offered_bytes() {

@@ -50,7 +50,7 @@ impl Case {
         };
         let cap = if self.cramped { "4k" } else { "16m" };
         let context = context(&format!(
-            "TLS={} RNDV_SCHEME={scheme} RNDV_THRESH=30000 MAX_UNEXPECTED={cap}",
+            "TLS={} RNDV_SCHEME={scheme} RNDV_THRESH=15000 MAX_UNEXPECTED={cap}",
             names.join(",")
         ));
         let mut owner = Owner::new(&context);
