@@ -159,8 +159,13 @@ impl Channel {
     /// The same for any record, by the ring.
     #[inline(always)]
     fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
-        (self.answered, self.streak) = (true, 0);
-        self.producer.push_quickly(label, first, second)
+        let is_reply = mem::take(&mut self.streak) > 0;
+        self.answered = true;
+        let pushed = self.producer.push_quickly(label, first, second);
+        if pushed && is_reply {
+            self.producer.hand_over(first.len() + second.len());
+        }
+        pushed
     }
 
     /// Appends a record without telling the peer, unless there is no room.

@@ -15,6 +15,7 @@ use ucs::Result;
 
 use super::hints::{demote, prefetch, prefetch_for_writing};
 use super::ring::{INLINE, LINE, Memory};
+use crate::processor::IS_AMD;
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 
@@ -225,6 +226,15 @@ impl Ring {
     }
 
     #[inline(always)]
+    fn hint(&self, lines: Range<usize>, hint: impl Fn(*const u8)) {
+        let mut at = lines.start;
+        while at < lines.end {
+            hint(self.start.as_ptr().wrapping_add(at));
+            at += LINE;
+        }
+    }
+
+    #[inline(always)]
     fn word(&self, at: usize) -> &AtomicU64 {
         // SAFETY: the word is aligned, and inside the ring.
         unsafe { AtomicU64::from_ptr(self.locate(at & !7, 8).cast()) }
@@ -274,27 +284,21 @@ impl Memory for Ring {
     }
 
     #[inline(always)]
-    fn fetch_for_writing(&self, at: usize) {
-        prefetch_for_writing(self.start.as_ptr().wrapping_add(at));
-    }
-
-    #[inline(never)]
-    fn fetch_for_reading(&self, lines: Range<usize>) {
-        // In fours, of which the last may overlap the one before: a line past the end is the writer's.
-        let (mut at, last) = (lines.start, lines.end.saturating_sub(4 * LINE));
-        let four = |at: usize| {
-            (0..4).for_each(|line| prefetch(self.start.as_ptr().wrapping_add(at + line * LINE)));
-        };
-        while at < last {
-            four(at);
-            at += 4 * LINE;
-        }
-        four(last);
+    fn fetch_for_writing(&self, lines: Range<usize>) {
+        self.hint(lines, prefetch_for_writing);
     }
 
     #[inline(always)]
-    fn demote(&self, at: usize) {
-        demote(self.start.as_ptr().wrapping_add(at));
+    fn fetch_for_reading(&self, lines: Range<usize>) {
+        // A Xeon's copy does as well by itself.
+        if *IS_AMD {
+            self.hint(lines, prefetch);
+        }
+    }
+
+    #[inline(always)]
+    fn demote(&self, lines: Range<usize>) {
+        self.hint(lines, demote);
     }
 
     #[inline]

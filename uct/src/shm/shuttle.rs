@@ -38,7 +38,7 @@ pub(super) struct Shuttles {
     latest: bool,
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
-    /// Several lines are known to cross faster here than in a ring only on AMD processors.
+    /// On a Xeon, several lines cross faster in a ring.
     longest: usize,
     /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
     landings: Box<[[u8; CARGO]; 2]>,

@@ -42,6 +42,7 @@ const ID: u64 = 0xff << 8;
 const LONGEST_IN_BURST: u64 = 4200;
 /// From this length, a record's lines are worth fetching together.
 const LONG: usize = 384;
+const LONGEST_HANDED: usize = 1100;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a producer clears at once, so that the cache misses overlap.
@@ -72,14 +73,14 @@ pub(super) trait Memory {
     /// Frees the memory from `at` on, if it can. That leaves zeros.
     fn discard(&self, at: usize);
 
-    /// Starts to take a line from the other end's cache.
-    fn fetch_for_writing(&self, _at: usize) {}
+    /// Starts to take these lines from the other end's cache, more of them at once than stores would.
+    fn fetch_for_writing(&self, _lines: Range<usize>) {}
 
     /// Starts to fetch these lines, more of them at once than a copy would.
     fn fetch_for_reading(&self, _lines: Range<usize>) {}
 
-    /// Moves a line that this end has written to the cache that both share.
-    fn demote(&self, _at: usize) {}
+    /// Moves lines that this end has written to the cache that both share.
+    fn demote(&self, _lines: Range<usize>) {}
 
     /// Zeroes the first word of each of these lines.
     #[inline(always)]
@@ -215,7 +216,7 @@ impl<M: Memory> Producer<M> {
     /// Starts to fetch the line that the consumer polls, as a record is about to follow.
     #[inline(always)]
     pub fn expect_push(&self) {
-        self.memory.fetch_for_writing(self.tail);
+        self.memory.fetch_for_writing(self.tail..self.tail + LINE);
     }
 
     /// Appends a record if that takes no decision, which is the common case.
@@ -283,7 +284,11 @@ impl<M: Memory> Producer<M> {
         self.burst += end - at;
         if end >= self.clean {
             // Another long record would only overwrite lines that were cleared ahead.
-            let step = if len < LONG { CLEAR_STEP } else { 0 };
+            let mut step = CLEAR_STEP;
+            if len >= LONG {
+                self.memory.fetch_for_writing(at..end + LINE);
+                step = 0;
+            }
             self.clean = (end + step).min(self.limit).max(end + LINE);
             self.memory.clear(end..self.clean);
         }
@@ -295,7 +300,16 @@ impl<M: Memory> Producer<M> {
             .store(at, kind | flags | (len as u64) << 32, Release);
         // The reader of a run is behind, and finds its lines sooner there.
         if len <= INLINE && self.burst > 2 * LINE {
-            self.memory.demote(at);
+            self.memory.demote(at..at + LINE);
+        }
+    }
+
+    /// Moves the later lines of the record that was just appended to where an idle reader finds them
+    /// sooner. That delays the writer, so it suits only a lone record of moderate size.
+    #[inline(always)]
+    pub fn hand_over(&self, len: usize) {
+        if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst == record_size(len) {
+            self.memory.demote(self.tail - self.burst + LINE..self.tail);
         }
     }
 
