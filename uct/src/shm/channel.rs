@@ -11,7 +11,8 @@ use ucs::Status;
 
 use super::backoff::Backoff;
 use super::doorbell::Doorbell;
-use super::ring::{Budget, Burst, Consumer, Label, Memory, Producer, record_size};
+use super::hints::prefetch;
+use super::ring::{Budget, Burst, Consumer, LINE, LONG, Label, Memory, Producer, record_size};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
 use super::socket::Packet;
@@ -80,6 +81,8 @@ pub(super) struct Channel {
     last_poll: u64,
     /// Whether this end has sent by the ring since then.
     answered: bool,
+    /// What the sink said of the last record that it got alone.
+    last_flow: Flow,
     /// The records that have arrived since this end last sent.
     streak: usize,
     /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
@@ -117,6 +120,7 @@ impl Channel {
             quiet: 0,
             last_poll: 0,
             answered: false,
+            last_flow: Flow::Continue,
             streak: 0,
             unbroken: 0,
             answer_pauses: pauses_in(ANSWER_DELAY),
@@ -427,12 +431,17 @@ impl Channel {
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
-            return match label {
+            // What is lent may never be read. A Xeon's copy does as well by itself.
+            if bytes.len() >= LONG && self.last_flow != Flow::Borrow && *IS_AMD {
+                (bytes.iter().step_by(LINE)).for_each(|byte| prefetch(byte));
+            }
+            self.last_flow = match label {
                 Label::Message { id, word } => {
                     sink.message(self.token, Message { id, word, bytes })
                 }
                 Label::Body => sink.body(self.token, bytes),
             };
+            return self.last_flow;
         }
         cold_path();
         self.broken = true;

@@ -13,9 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
-use super::hints::{demote, prefetch, prefetch_for_writing};
+use super::hints::{demote, prefetch_for_writing};
 use super::ring::{INLINE, LINE, Memory};
-use crate::processor::IS_AMD;
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 
@@ -286,14 +285,6 @@ impl Memory for Ring {
     #[inline(always)]
     fn fetch_for_writing(&self, lines: Range<usize>) {
         self.hint(lines, prefetch_for_writing);
-    }
-
-    #[inline(always)]
-    fn fetch_for_reading(&self, lines: Range<usize>) {
-        // A Xeon's copy does as well by itself.
-        if *IS_AMD {
-            self.hint(lines, prefetch);
-        }
     }
 
     #[inline(always)]

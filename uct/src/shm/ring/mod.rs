@@ -41,7 +41,7 @@ const ID: u64 = 0xff << 8;
 /// Beside the copy of a longer message, a burst saves nothing.
 const LONGEST_IN_BURST: u64 = 4200;
 /// From this length, a record's lines are worth fetching together.
-const LONG: usize = 384;
+pub(super) const LONG: usize = 384;
 const LONGEST_HANDED: usize = 1100;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
@@ -75,9 +75,6 @@ pub(super) trait Memory {
 
     /// Starts to take these lines from the other end's cache, more of them at once than stores would.
     fn fetch_for_writing(&self, _lines: Range<usize>) {}
-
-    /// Starts to fetch these lines, more of them at once than a copy would.
-    fn fetch_for_reading(&self, _lines: Range<usize>) {}
 
     /// Moves lines that this end has written to the cache that both share.
     fn demote(&self, _lines: Range<usize>) {}
@@ -478,9 +475,6 @@ impl<M: Memory> Consumer<M> {
             BODY => Label::Body,
             _ => return Err(Status::Protocol),
         };
-        if len >= LONG {
-            self.memory.fetch_for_reading(self.head + LINE..end);
-        }
         self.head = end;
         self.owes_credit |= header & WANTS_CREDIT != 0;
         Ok(Some((label, self.memory.read(end - len..end))))
