@@ -18,6 +18,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ANNOUNCEMENT = "answering UCX calls"
 FERRUX = "Ferrux"
+EXPORT_RANK = "-Wl,--export-dynamic-symbol=rank"  # The skeleton reads it.
 FORCED = {
     "eager": {"UCX_RNDV_THRESH": "inf"},
     "stream": {"UCX_RNDV_THRESH": "0", "UCX_RNDV_SCHEME": "am"},
@@ -67,7 +68,10 @@ def build(options: argparse.Namespace, program: Path) -> None:
     flags = ["-O3", "-Wall", "-Wextra", "-Werror", f"-isystem{include}", f"-L{lib}"]
     sources = [HERE / "patterns.c", HERE / port]
     link = [*libraries, f"-Wl,-rpath,{lib}", "-Wl,--allow-shlib-undefined"]
-    subprocess.run(["cc", *flags, *sources, *link, "-o", program], check=True)
+    subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
+    if options.mode != "mpi":
+        shared = ["-std=gnu2x", "-shared", "-fPIC", HERE / "skeleton.c"]
+        subprocess.run(["cc", *flags, *shared, "-o", f"{program}.skeleton"], check=True)
 
 
 def sides(options: argparse.Namespace, program: Path) -> list[Side]:
@@ -80,11 +84,12 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
         command = [*launcher, *placement, *command]
         common |= {"OMPI_MCA_pml": "ucx"}
         common |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
-    preloaded = [str(options.ferrux_run), "--announce", *command]
+    placed = []
     if options.crossing:
-        placed = [str(Path(options.ferrux_run).with_name("ferrux-perf")), "placed"]
-        command = [*placed, options.crossing, "--", *command]
-        preloaded = [*placed, options.crossing, "--", *preloaded]
+        perf = Path(options.ferrux_run).with_name("ferrux-perf")
+        placed = [str(perf), "placed", options.crossing, "--"]
+    preloaded = [*placed, str(options.ferrux_run), "--announce", *command]
+    command = [*placed, *command]
     found = [Side(FERRUX, preloaded, common, True)]
     if options.mode == "selection":
         names = FORCED if options.x == "shm" else ["eager", "stream"]
@@ -93,6 +98,9 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
     if options.mode == "mpi" and options.x == "shm":
         own_path = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
         found.append(Side("ob1", command, common | own_path, False))
+    if options.skeleton:
+        skeleton = [*placed, "env", f"LD_PRELOAD={program}.skeleton", str(program)]
+        found.append(Side("skeleton", skeleton, common, False))
     return found
 
 
@@ -140,6 +148,7 @@ def parse() -> argparse.Namespace:
     add("--runs", type=int, default=5, help="how many times each side runs")
     add("--time", type=float, default=0.2, help="about how many seconds a run takes")
     add("--crossing", help="as for `ferrux-perf compare`, between the first two CPUs: ..80ns")
+    add("--skeleton", action="store_true", help="also run skeleton.c, which only moves 8 bytes")
     add("--ferrux-run", default=HERE.parent / "target/release/ferrux-run", help="the launcher")
     add("--program", type=Path, help="where to keep the C program; it is built if missing")
     add("--json", action="store_true", help="print each row's runs as one line of JSON")
@@ -149,6 +158,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no {options.ferrux_run}; run `cargo build --release`")
     if options.runs < 1:
         parser.error("--runs takes 1 or more")
+    if options.skeleton and (options.mode, options.x, options.s) != ("ucp", "shm", [8]):
+        parser.error("--skeleton needs the mode ucp, -x shm and -s 8")
     return options
 
 
