@@ -70,7 +70,7 @@ def build(options: argparse.Namespace, program: Path) -> None:
     link = [*libraries, f"-Wl,-rpath,{lib}", "-Wl,--allow-shlib-undefined"]
     subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
     if options.mode != "mpi":
-        shared = ["-std=gnu2x", "-shared", "-fPIC", HERE / "skeleton.c"]
+        shared = ["-std=gnu2x", "-shared", "-fPIC", str(HERE / "skeleton.c")]
         subprocess.run(["cc", *flags, *shared, "-o", f"{program}.skeleton"], check=True)
 
 
