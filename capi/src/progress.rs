@@ -59,6 +59,12 @@ impl Worker {
     #[inline(never)]
     fn dispatch_all(&self) -> usize {
         let mut count = 0;
+        if self.backlog.borrow().is_empty() {
+            count = self.engine().take_completions(|cookie, outcome| {
+                // SAFETY: as in `dispatch`.
+                !sgl::is_part(cookie) && unsafe { Request::complete_quietly(cookie, outcome) }
+            });
+        }
         loop {
             // Any callback may have started a backlog, whose events are the older ones.
             if !self.backlog.borrow().is_empty() {

@@ -230,6 +230,28 @@ impl Request {
         }
     }
 
+    /// The same if the program polls the request and a success needs only recording. Returns whether
+    /// that was so.
+    ///
+    /// # Safety
+    /// As for [`complete`](Self::complete).
+    #[inline(always)]
+    pub unsafe fn complete_quietly(cookie: u64, outcome: Outcome) -> bool {
+        // SAFETY: as required above. The request is not touched once the status is stored.
+        let request = unsafe { &(*(cookie as *const Header)).request };
+        let is_quiet = request.callback.get().is_none()
+            && outcome.result.is_ok()
+            && !request.released.get()
+            && !request.task.generic
+            && request.task.role.kind != Kind::Fetch;
+        if is_quiet {
+            let (sender_tag, length) = (outcome.word, outcome.len);
+            request.info.set(ucp_tag_recv_info_t { sender_tag, length });
+            request.status.store(UCS_OK, Ordering::Release);
+        }
+        is_quiet
+    }
+
     /// Gives the request up: now if it has completed, or else when it does.
     #[inline]
     pub fn release(&self) {
@@ -338,6 +360,16 @@ extern "C" fn ucp_stream_recv_request_test(request: Handle, len: Out<usize>) -> 
 /// Unlike `ucp_request_release`, this silences the callback of a request in progress.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_free(request: Handle) {
+    if request.worker().is_shared() {
+        return free_under_lock(request);
+    }
+    request.callback.set(None);
+    request.release_locked();
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn free_under_lock(request: Handle) {
     guard(|| {
         let _lock = request.worker().lock();
         request.callback.set(None);

@@ -171,6 +171,44 @@ static void many_requests(void)
     }
 }
 
+/* One poll ends many polled receives together, and one among them that needs more than that. */
+static void windows(void)
+{
+    enum { WINDOW = 40, ODD = 25 };
+    enum { CALLED, GIVEN_UP, TRUNCATED, KINDS };
+    ucp_tag_recv_info_t info;
+    void *requests[WINDOW];
+    int before = slots;
+
+    for (int round = 0; round < KINDS * (before + 1); round++) {
+        int kind = round % KINDS, backwards = round / KINDS % 2;
+        refill(8 * WINDOW);
+        calls = 0;
+        for (int n = 0; n < WINDOW; n++) {
+            int i = backwards ? WINDOW - 1 - n : n, odd = i == ODD;
+            requests[i] = ucp_tag_recv_nbx(b.worker, incoming + 8 * i, 8 - (odd && kind == TRUNCATED),
+                                           i, ALL_BITS, odd && kind == CALLED ? &counted : &plain);
+        }
+        if (kind == GIVEN_UP) {
+            ucp_request_free(requests[ODD]);
+        }
+        for (int i = 0; i < WINDOW; i++) {
+            OK(finish(ucp_tag_send_nbx(a.ep, outgoing + 8 * i, 8, i, &plain)));
+        }
+        for (int i = 0; i < WINDOW; i++) {
+            if (i == ODD && kind == TRUNCATED) {
+                CHECK(finish(requests[i]) == UCS_ERR_MESSAGE_TRUNCATED);
+            } else if (i != ODD || kind == CALLED) {
+                UNTIL(ucp_tag_recv_request_test(requests[i], &info) != UCS_INPROGRESS);
+                OK(finish(requests[i]));
+                CHECK(info.sender_tag == (ucp_tag_t)i && info.length == 8);
+            }
+        }
+        CHECK(calls == (kind == CALLED) && (kind == TRUNCATED || arrived(8 * WINDOW)));
+    }
+    CHECK(slots == before);
+}
+
 int main(void)
 {
     open_pair();
@@ -181,6 +219,7 @@ int main(void)
     external_requests();
     giving_up();
     reentry();
+    windows();
     many_requests();
     return close_pair();
 }

@@ -423,6 +423,13 @@ impl Engine {
         self.core.events.pop_completion()
     }
 
+    /// Takes the oldest events for as long as they are completions that `take` accepts, and returns
+    /// how many. As the engine stays borrowed, that is cheaper than one at a time.
+    #[inline(always)]
+    pub fn take_completions(&mut self, take: impl FnMut(u64, Outcome) -> bool) -> usize {
+        self.core.events.take_completions(take)
+    }
+
     /// Whether events wait.
     #[inline(always)]
     pub fn has_events(&self) -> bool {

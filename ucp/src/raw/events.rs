@@ -63,6 +63,13 @@ impl Events {
         }
     }
 
+    /// Queues the success of a receive.
+    #[inline(always)]
+    pub fn received(&mut self, cookie: u64, word: u64, len: usize) {
+        let result = Ok(());
+        self.push(Event::Completed(cookie, Outcome { result, len, word }));
+    }
+
     /// Keeps the queue bounded for a caller that never quite empties it.
     #[cold]
     fn make_room(&mut self) {
@@ -121,6 +128,19 @@ impl Events {
             self.next = 0;
         }
         Some((cookie, Outcome { result, len, word }))
+    }
+
+    /// Removes the oldest events for as long as they are completions that `take` accepts, and
+    /// returns how many.
+    #[inline(always)]
+    pub fn take_completions(&mut self, mut take: impl FnMut(u64, Outcome) -> bool) -> usize {
+        let taken = self.entries[self.next..].iter().take_while(|entry| {
+            matches!(**entry, Entry::Completed { cookie, len, word, result }
+                if take(cookie, Outcome { result, len, word }))
+        });
+        let count = taken.count();
+        self.next += count;
+        count
     }
 
     /// Drops the failures and connections that `keep` refuses.

@@ -162,8 +162,7 @@ impl Core {
         let Some(cookie) = self.shelf.deliver(word, bytes) else {
             return false;
         };
-        let (result, len) = (Ok(()), bytes.len());
-        (self.events).push(Event::Completed(cookie, Outcome { result, len, word }));
+        self.events.received(cookie, word, bytes.len());
         true
     }
 
@@ -193,11 +192,21 @@ impl Core {
         if !self.receives.is_empty() {
             return (0, Flow::Continue);
         }
-        let taken = burst.take_while(
-            #[inline(always)]
-            |it| it.id == id::TAG && self.deliver_past_matcher(it.word, it.bytes),
-        );
-        match taken.count() {
+        let tagged = burst.map_while(|it| (it.id == id::TAG).then_some((it.word, it.bytes)));
+        let count = if self.shelf.is_indexed() {
+            self.shelf.deliver_indexed(
+                tagged,
+                #[inline(always)]
+                |cookie, word, len| self.events.received(cookie, word, len),
+            )
+        } else {
+            let taken = tagged.take_while(
+                #[inline(always)]
+                |&(tag, bytes)| self.deliver_past_matcher(tag, bytes),
+            );
+            taken.count()
+        };
+        match count {
             0 => (0, Flow::Continue),
             count => (count, self.after_match()),
         }

@@ -101,9 +101,9 @@ impl Shelf {
         if self.is_empty() {
             return None;
         }
-        let slot = self.slot(self.head);
+        let (slot, is_indexed) = (self.slot(self.head), self.is_indexed());
         let place = self.places.get_mut(slot)?;
-        if self.head < self.indexed || !place.pattern.accepts(tag) {
+        if is_indexed || !place.pattern.accepts(tag) {
             return self.deliver_out_of_order(tag, bytes);
         }
         if place.spot.len() < bytes.len() {
@@ -113,25 +113,59 @@ impl Shelf {
         Some(place.fill(bytes))
     }
 
+    /// Whether messages have lately come in another order than their receives.
+    #[inline(always)]
+    pub fn is_indexed(&self) -> bool {
+        self.head < self.indexed
+    }
+
+    /// [`deliver`](Self::deliver) for as many messages as find their receives in the index. Gives
+    /// `ended` each cookie, tag and length, and returns how many.
+    #[inline(never)]
+    pub fn deliver_indexed<'a>(
+        &mut self,
+        messages: impl Iterator<Item = (u64, &'a [u8])>,
+        mut ended: impl FnMut(u64, u64, usize),
+    ) -> usize {
+        let mut count = 0;
+        for (tag, bytes) in messages {
+            let Some(cookie) = (self.index.find(tag)).and_then(|link| self.fill(link, bytes))
+            else {
+                break;
+            };
+            ended(cookie, tag, bytes.len());
+            count += 1;
+        }
+        self.pass_holes();
+        count
+    }
+
     #[inline(never)]
     fn deliver_out_of_order(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
         if self.refuses(tag) {
             return None;
         }
         let link = self.find(tag)?;
+        let cookie = self.fill(link, bytes)?;
+        self.pass_holes();
+        Some(cookie)
+    }
+
+    /// Ends an indexed receive if the message fits, which leaves a hole.
+    #[inline(always)]
+    fn fill(&mut self, link: Link, bytes: &[u8]) -> Option<u64> {
         let place = &mut self.places[link.slot()];
         if place.spot.len() < bytes.len() {
             return None;
         }
-        let cookie = place.fill(bytes);
-        self.unlink(link);
-        Some(cookie)
+        self.index.remove(link);
+        Some(place.fill(bytes))
     }
 
     /// The oldest receive that accepts `tag`, among those ahead of the first change of mask.
     #[inline(always)]
     fn find(&mut self, tag: u64) -> Option<Link> {
-        if self.head < self.indexed
+        if self.is_indexed()
             && let Some(link) = self.index.find(tag)
         {
             return Some(link);
@@ -155,7 +189,12 @@ impl Shelf {
     #[inline(always)]
     fn unlink(&mut self, link: Link) {
         self.index.remove(link);
-        while self.head < self.indexed && !self.index.holds(self.slot(self.head)) {
+        self.pass_holes();
+    }
+
+    #[inline(always)]
+    fn pass_holes(&mut self) {
+        while self.is_indexed() && !self.index.holds(self.slot(self.head)) {
             self.head += 1;
         }
     }
@@ -166,7 +205,7 @@ impl Shelf {
         }
         let slot = self.slot(self.head);
         let promoted = self.places[slot].promote(requests);
-        match self.head < self.indexed {
+        match self.is_indexed() {
             true => self.unlink(self.index.oldest_at(slot)),
             false => self.head += 1,
         }
