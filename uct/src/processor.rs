@@ -12,6 +12,14 @@ pub(crate) static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
+/// Whether this is a Zen 4 or later, which are AMD's first with AVX-512.
+pub(crate) fn is_recent_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *IS_AMD && is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// How many calls of [`spin_loop`] take about this long. One takes from 1 to 70 ns.
 pub(crate) fn pauses_in(time: Duration) -> u8 {
     const SAMPLE: u32 = 64;

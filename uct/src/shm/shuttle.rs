@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
-use crate::processor::IS_AMD;
+use crate::processor::is_recent_amd;
 
 // A header holds the id, the length, a stamp and, in its upper half, the place.
 const STAMP_SHIFT: u32 = 24;
@@ -38,7 +38,7 @@ pub(super) struct Shuttles {
     latest: bool,
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
-    /// On a Xeon, several lines cross faster in a ring.
+    /// On a Xeon or a Zen 3, several lines cross faster in a ring.
     longest: usize,
     /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
     landings: Box<[[u8; CARGO]; 2]>,
@@ -54,7 +54,7 @@ impl Shuttles {
             held: [side == 0, side == 1],
             latest: side == 1,
             sent: 0,
-            longest: if *IS_AMD { CARGO } else { INLINE },
+            longest: if is_recent_amd() { CARGO } else { INLINE },
             landings: Box::new([[0; CARGO]; 2]),
         }
     }
@@ -146,5 +146,32 @@ impl Shuttles {
             word: line.word.load(Relaxed),
             bytes: landing.get(..len)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::shm::segment::Segment;
+
+    /// Only some processors send long ones, so other tests may never do.
+    #[test]
+    fn messages_of_every_length_go_back_and_forth() {
+        let (segment, file) = Segment::create().unwrap();
+        let segments = [segment, Segment::open(file).unwrap()].map(Arc::new);
+        let [mut from, mut to] = [0, 1].map(|side| Shuttles::new(segments[side].lines(), side));
+        for len in 0..=CARGO {
+            let bytes: Vec<u8> = (0..len).map(|at| (at + len) as u8).collect();
+            let (first, second) = bytes.split_at(len / 3);
+            from.send(LINE, 7, len as u64, first, second);
+            from.expect_answer();
+            assert_eq!(to.due(0), None);
+            let message = to.take(to.due(LINE).unwrap()).unwrap();
+            assert_eq!((message.id, message.word), (7, len as u64));
+            assert_eq!(message.bytes, bytes);
+            std::mem::swap(&mut from, &mut to);
+        }
     }
 }
