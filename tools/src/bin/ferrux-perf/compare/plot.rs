@@ -13,6 +13,8 @@ use super::Measured;
 use crate::meter::Summary;
 
 const PIXELS: (u32, u32) = (800, 460);
+/// More than the mean of the labels, in whatever font the viewer has.
+const LETTER_WIDTH: i32 = 7;
 const FONT: &str = "sans-serif";
 // Told apart with any colour vision.
 const FERRUX: RGBColor = RGBColor(213, 94, 0);
@@ -107,8 +109,11 @@ fn draw(rows: &[&Measured]) -> Result<String> {
         let style = TextStyle::from((FONT, 15))
             .color(&FERRUX)
             .pos(Pos::new(HPos::Left, VPos::Bottom));
+        // A late change has its name end at the edge.
+        let room = PIXELS.0 as i32 - chart.backend_coord(&(at, bottom)).0;
+        let indent = (room - LETTER_WIDTH * name.len() as i32).min(5);
         // Neighbours take different heights, as they can be close.
-        let label = Text::new(name.clone(), (5, -4 - 14 * (count as i32 % 2)), style);
+        let label = Text::new(name.clone(), (indent, -4 - 14 * (count as i32 % 2)), style);
         chart.draw_series([EmptyElement::at((at, bottom)) + label])?;
     }
     for (name, colour, width, points) in lines.into_iter().filter(|line| !line.3.is_empty()) {
