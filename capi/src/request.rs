@@ -100,6 +100,12 @@ impl Task {
         }
     }
 
+    /// Whether [`end`](Self::end) does more than pass a success on.
+    #[inline(always)]
+    fn has_work_left(&self) -> bool {
+        self.generic || self.role.kind == Kind::Fetch
+    }
+
     /// Does what is left once the engine is done.
     ///
     /// # Safety
@@ -242,8 +248,7 @@ impl Request {
         let is_quiet = request.callback.get().is_none()
             && outcome.result.is_ok()
             && !request.released.get()
-            && !request.task.generic
-            && request.task.role.kind != Kind::Fetch;
+            && !request.task.has_work_left();
         if is_quiet {
             let (sender_tag, length) = (outcome.word, outcome.len);
             request.info.set(ucp_tag_recv_info_t { sender_tag, length });
@@ -266,6 +271,12 @@ impl Request {
             // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
             unsafe { self.worker().pool.put(self.header()) };
         }
+    }
+
+    #[inline(always)]
+    fn free_locked(&self) {
+        self.callback.set(None);
+        self.release_locked();
     }
 
     pub fn cancel(&self) {
@@ -363,8 +374,7 @@ extern "C" fn ucp_request_free(request: Handle) {
     if request.worker().is_shared() {
         return free_under_lock(request);
     }
-    request.callback.set(None);
-    request.release_locked();
+    request.free_locked();
 }
 
 /// With the caller's convention, so that the call is a jump.
@@ -372,8 +382,7 @@ extern "C" fn ucp_request_free(request: Handle) {
 extern "C" fn free_under_lock(request: Handle) {
     guard(|| {
         let _lock = request.worker().lock();
-        request.callback.set(None);
-        request.release_locked();
+        request.free_locked();
     });
 }
 
