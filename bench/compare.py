@@ -61,15 +61,16 @@ def sizes(text: str) -> list[int]:
 
 
 def build(options: argparse.Namespace, program: Path) -> None:
-    """Links the patterns with the MPI or the UCX under --prefix."""
+    """Builds what is missing, with the MPI or the UCX under --prefix."""
     port, library = ("on_mpi.c", "-lmpi") if options.mode == "mpi" else ("on_ucp.c", "-lucp")
     include, lib = options.prefix / "include", options.prefix / "lib"
     libraries = [library] if options.mode == "mpi" else [library, "-lucs"]
     flags = ["-O3", "-Wall", "-Wextra", "-Werror", f"-isystem{include}", f"-L{lib}"]
     sources = [HERE / "patterns.c", HERE / port]
     link = [*libraries, f"-Wl,-rpath,{lib}", "-Wl,--allow-shlib-undefined"]
-    subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
-    if options.mode != "mpi":
+    if not program.exists():
+        subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
+    if options.skeleton and not Path(f"{program}.skeleton").exists():
         shared = ["-std=gnu2x", "-shared", "-fPIC", str(HERE / "skeleton.c")]
         subprocess.run(["cc", *flags, *shared, "-o", f"{program}.skeleton"], check=True)
 
@@ -167,8 +168,7 @@ def main() -> None:
     options = parse()
     with tempfile.TemporaryDirectory() as scratch:
         program = (options.program or Path(scratch, "patterns")).resolve()
-        if not program.exists():
-            build(options, program)
+        build(options, program)
         all_sides = sides(options, program)
         for pattern in options.t.lower().replace(" ", "").split(","):
             for size in options.s:
