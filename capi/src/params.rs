@@ -49,6 +49,12 @@ impl Params<'_> {
         remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT,
     }
 
+    /// The callback, and its argument.
+    #[inline(always)]
+    pub fn callback(self) -> (Option<Completion>, Opaque) {
+        (self.cb().flatten(), self.user_data().unwrap_or_default())
+    }
+
     #[inline(always)]
     pub fn has_flag(self, flag: u32) -> bool {
         self.flags().unwrap_or(0) & flag != 0

@@ -3,12 +3,13 @@
 
 use std::alloc::{self, Layout};
 use std::cell::{Cell, RefCell};
+use std::mem::offset_of;
 use std::ptr::{self, NonNull};
 
 use crate::abi::*;
 use crate::code::{Code, Result, invalid};
 use crate::datatype::Packing;
-use crate::request::Request;
+use crate::request::{Request, Task};
 
 const CACHE_LINE: usize = 64;
 const SLOTS_PER_CHUNK: usize = 64;
@@ -19,13 +20,18 @@ pub const HEADER_SIZE: usize = size_of::<Header>().next_multiple_of(CACHE_LINE);
 /// Each field is written only when it is needed, so a header is reached through raw pointers.
 #[repr(C)]
 pub struct Header {
-    /// Valid once an operation is pending, or has completed into it.
-    pub request: Request,
-    /// Valid while an operation with a generic datatype runs.
-    pub packing: Packing,
     /// Valid while the slot is on the free list.
     next_free: *mut Header,
+    /// Valid once an operation is pending, or has completed into it.
+    pub request: Request,
+    /// Valid if the request says so.
+    pub task: Task,
+    /// Valid while an operation with a generic datatype runs.
+    pub packing: Packing,
 }
+
+// The commonest receives touch one cache line.
+const _: () = assert!(offset_of!(Header, task) == CACHE_LINE);
 
 impl Header {
     #[inline(always)]
@@ -79,24 +85,29 @@ impl Pool {
     /// The same slot every time, until [`take_spare`](Self::take_spare).
     #[inline(always)]
     pub fn spare(&self) -> Result<*mut Header> {
-        loop {
+        while self.spare.get().is_null() {
             match self.peek() {
-                Some(slot) => return Ok(slot),
+                // SAFETY: `peek` has just given it.
+                Some(slot) => self.spare.set(unsafe { self.take(slot) }),
                 None => self.grow()?,
             }
         }
+        Ok(self.spare.get())
     }
 
-    /// The same, unless the pool must grow first.
+    /// The first slot on the free list.
     #[inline(always)]
     pub fn peek(&self) -> Option<*mut Header> {
-        if self.spare.get().is_null() {
-            let slot = NonNull::new(self.free.get())?.as_ptr();
-            // SAFETY: the slot is on the free list.
-            self.free.set(unsafe { (*slot).next_free });
-            self.spare.set(slot);
-        }
-        Some(self.spare.get())
+        NonNull::new(self.free.get()).map(NonNull::as_ptr)
+    }
+
+    /// # Safety
+    /// `slot` must be what [`peek`](Self::peek) would give now.
+    #[inline(always)]
+    pub unsafe fn take(&self, slot: *mut Header) -> *mut Header {
+        // SAFETY: the slot is on the free list.
+        self.free.set(unsafe { (*slot).next_free });
+        slot
     }
 
     #[inline(always)]

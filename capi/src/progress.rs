@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use ucp::raw::Event;
+use ucp::raw::{Event, Outcome};
 use ucs::Error;
 
 use crate::abi::*;
@@ -25,12 +25,20 @@ impl Worker {
             std::hint::cold_path();
             return self.progress_with_care();
         }
-        let polled = self.engine().progress();
+        let mut engine = self.engine();
+        let polled = engine.progress();
         if polled != 0 {
             // The first event is often the only one, and then the program is waiting for it.
-            let event = self.engine().next_completion();
+            let event = engine.next_completion();
+            let is_last = !engine.has_events();
+            drop(engine);
             if let Some((cookie, outcome)) = event {
-                self.dispatch(Event::Completed(cookie, outcome));
+                // SAFETY: it is the engine's completion.
+                if !unsafe { end_quietly(cookie, outcome) } {
+                    self.dispatch(Event::Completed(cookie, outcome));
+                } else if is_last {
+                    return polled;
+                }
             }
             if self.engine().has_events() || !self.backlog.borrow().is_empty() {
                 self.dispatch_all();
@@ -60,10 +68,9 @@ impl Worker {
     fn dispatch_all(&self) -> usize {
         let mut count = 0;
         if self.backlog.borrow().is_empty() {
-            count = self.engine().take_completions(|cookie, outcome| {
-                // SAFETY: as in `dispatch`.
-                !sgl::is_part(cookie) && unsafe { Request::complete_quietly(cookie, outcome) }
-            });
+            // SAFETY: they are the engine's completions.
+            let end = |cookie, outcome| unsafe { end_quietly(cookie, outcome) };
+            count = self.engine().take_completions(end);
         }
         loop {
             // Any callback may have started a backlog, whose events are the older ones.
@@ -193,6 +200,16 @@ impl Worker {
             self.waker.wake();
         }
     }
+}
+
+/// Records a completion if that is all it needs, and returns whether it was.
+///
+/// # Safety
+/// It must come from the engine, under the worker's lock, and not be dispatched after a success.
+#[inline(always)]
+unsafe fn end_quietly(cookie: u64, outcome: Outcome) -> bool {
+    // SAFETY: every other cookie is a pending request.
+    !sgl::is_part(cookie) && unsafe { Request::complete_quietly(cookie, outcome) }
 }
 
 /// Lets an operation that has just been started, with no external request, go on unwatched.

@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::mem::transmute;
+use std::mem::{offset_of, transmute};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
+use bitflags::bitflags;
 use ucp::raw::{EndpointId, Iov, MemoryType, Operation, Outcome, RequestId};
 use ucs::slab::Key;
 
@@ -106,6 +107,15 @@ impl Task {
         self.generic || self.role.kind == Kind::Fetch
     }
 
+    /// The marks of a request whose header has this task.
+    #[inline(always)]
+    pub fn marks(&self) -> Marks {
+        match self.has_work_left() {
+            true => Marks::TASK | Marks::WORK,
+            false => Marks::TASK,
+        }
+    }
+
     /// Does what is left once the engine is done.
     ///
     /// # Safety
@@ -125,36 +135,48 @@ impl Task {
     }
 }
 
+bitflags! {
+    /// What sets a request apart from the plainest: one in the pool's storage that the program polls.
+    #[derive(Clone, Copy)]
+    pub struct Marks: u8 {
+        /// The storage is the program's.
+        const EXTERNAL = 1;
+        /// The program has given the request up.
+        const RELEASED = 2;
+        /// The header's task is valid. Without one, the buffer is a range of host memory.
+        const TASK = 4;
+        /// That task [has work left](Task::has_work_left).
+        const WORK = 8;
+    }
+}
+
 /// All but `status` is guarded by the worker's lock.
+#[repr(C)]
 pub struct Request {
     /// Stored last, with release: once another thread's acquire load sees it, that thread may read
     /// `info`, and reuse an external request's storage.
     status: AtomicI8,
-    /// The program has given the request up.
-    released: Cell<bool>,
-    /// The storage is the program's.
-    external: bool,
+    marks: Cell<Marks>,
+    kind: Kind,
     worker: *const Worker,
     callback: Cell<Option<Completion>>,
     user_data: Opaque,
     info: Cell<ucp_tag_recv_info_t>,
     id: Option<RequestId>,
-    task: Task,
 }
 
 impl Request {
     #[inline(always)]
     pub fn new(
         worker: &Worker,
-        task: Task,
+        (kind, marks): (Kind, Marks),
         id: Option<RequestId>,
-        external: bool,
         (callback, user_data): (Option<Completion>, Opaque),
     ) -> Self {
         Self {
             status: AtomicI8::new(UCS_INPROGRESS),
-            released: Cell::new(false),
-            external,
+            marks: Cell::new(marks),
+            kind,
             worker,
             callback: Cell::new(callback),
             user_data,
@@ -163,7 +185,19 @@ impl Request {
                 length: 0,
             }),
             id,
-            task,
+        }
+    }
+
+    #[inline(always)]
+    fn is(&self, any: Marks) -> bool {
+        self.marks.get().intersects(any)
+    }
+
+    fn task(&self) -> Task {
+        match self.is(Marks::TASK) {
+            // SAFETY: the mark says that it is valid.
+            true => unsafe { (*self.header()).task },
+            false => Task::bare(self.kind),
         }
     }
 
@@ -181,10 +215,10 @@ impl Request {
         unsafe { &*self.worker }
     }
 
-    /// The request leads its header, whose address was exposed as the operation's cookie.
+    /// Its header's address was exposed as the operation's cookie.
     #[inline(always)]
     fn header(&self) -> *mut Header {
-        ptr::with_exposed_provenance_mut(ptr::from_ref(self).addr())
+        ptr::with_exposed_provenance_mut(ptr::from_ref(self).addr() - offset_of!(Header, request))
     }
 
     #[inline(always)]
@@ -208,12 +242,15 @@ impl Request {
         unsafe {
             let request = &(*header).request;
             let worker = &*request.worker;
-            let code = request.task.end(worker, header, &outcome).0;
+            let Code(code) = match request.is(Marks::WORK) {
+                true => request.task().end(worker, header, &outcome),
+                false => Code::of(outcome.result),
+            };
             let (sender_tag, length) = (outcome.word, outcome.len);
             request.info.set(ucp_tag_recv_info_t { sender_tag, length });
             let (callback, user_data) = (request.callback.get(), request.user_data);
-            let (kind, info) = (request.task.role.kind, request.info.as_ptr());
-            let recycle = request.released.get() && !request.external;
+            let (kind, info) = (request.kind, request.info.as_ptr());
+            let recycle = request.is(Marks::RELEASED) && !request.is(Marks::EXTERNAL);
             request.status.store(code, Ordering::Release);
 
             if let Some(callback) = callback {
@@ -247,8 +284,7 @@ impl Request {
         let request = unsafe { &(*(cookie as *const Header)).request };
         let is_quiet = request.callback.get().is_none()
             && outcome.result.is_ok()
-            && !request.released.get()
-            && !request.task.has_work_left();
+            && !request.is(Marks::RELEASED | Marks::WORK);
         if is_quiet {
             let (sender_tag, length) = (outcome.word, outcome.len);
             request.info.set(ucp_tag_recv_info_t { sender_tag, length });
@@ -266,8 +302,9 @@ impl Request {
 
     #[inline(always)]
     fn release_locked(&self) {
-        let first = !self.released.replace(true);
-        if first && !self.external && self.status() != Code::IN_PROGRESS {
+        let is_ours = !self.is(Marks::RELEASED | Marks::EXTERNAL);
+        self.marks.update(|marks| marks | Marks::RELEASED);
+        if is_ours && self.status() != Code::IN_PROGRESS {
             // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
             unsafe { self.worker().pool.put(self.header()) };
         }
@@ -291,16 +328,17 @@ impl Request {
     }
 
     fn memory(&self) -> MemoryType {
-        match self.task.range {
+        match self.task().range {
             Iov { len: 0, .. } => MemoryType::Host,
             Iov { address, .. } => self.worker().context.classify(address),
         }
     }
 
     fn describe(&self) -> String {
-        let (memory, len) = (self.memory(), self.task.range.len);
-        let Some((operation, endpoint)) = self.task.role.route() else {
-            return match self.task.role.kind {
+        let (memory, task) = (self.memory(), self.task());
+        let len = task.range.len;
+        let Some((operation, endpoint)) = task.role.route() else {
+            return match self.kind {
                 Kind::Control => "ferrux: flush, close or atomic operation".into(),
                 Kind::Fetch => "ferrux: atomic operation".into(),
                 _ => format!("ferrux: receive into {memory} memory"),
@@ -352,7 +390,7 @@ fn test(request: Handle, report: impl FnOnce(ucp_tag_recv_info_t)) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_test(request: Handle, info: Option<Out<ucp_tag_recv_info_t>>) -> Code {
     test(request, |found| {
-        if let (Kind::TagReceive, Some(info)) = (request.task.role.kind, info) {
+        if let (Kind::TagReceive, Some(info)) = (request.kind, info) {
             info.write(found);
         }
     })
@@ -431,7 +469,7 @@ fn write_description(request: &Request, attr: Fields<ucp_request_attr_t>) -> Res
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_query(request: Handle, attr: Fields<ucp_request_attr_t>) -> Code {
     status(|| {
-        if request.released.get() {
+        if request.is(Marks::RELEASED) {
             return Err(Code(UCS_ERR_INVALID_PARAM));
         }
         answer!(

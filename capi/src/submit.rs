@@ -12,11 +12,8 @@ use crate::datatype::{self, BYTES, Packing};
 use crate::endpoint::Endpoint;
 use crate::params::Params;
 use crate::pool::Header;
-use crate::request::{Kind, Request, Role, Task};
+use crate::request::{Kind, Marks, Request, Role, Task};
 use crate::worker::Worker;
-
-/// Longer messages rarely leave at once, and would have their memory classified twice.
-const LONGEST_AT_ONCE: usize = 8 << 10;
 
 /// The address of a buffer that the caller lends to an operation. By the contract, it fits the
 /// operation's count and datatype, and is left alone until the operation completes.
@@ -31,40 +28,36 @@ impl Buffer {
     }
 }
 
-/// Starts a message. The commonest ones leave by `now`, with no thought of a request.
+/// Sends the commonest messages by `now`, with no thought of a request.
+#[inline(always)]
+pub fn at_once(
+    worker: &Worker,
+    buffer: (Buffer, usize),
+    params: Params,
+    now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
+) -> Option<Sent> {
+    let Iov { address, len } = plain_range(worker, buffer, params, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+    // SAFETY: by the contract, the buffer is readable, and it is host memory.
+    let bytes = (len > 0).then(|| unsafe { slice::from_raw_parts(address as *const u8, len) })?;
+    now(&mut *worker.idle_engine()?, bytes)
+}
+
+/// Starts a message, [at once](at_once) if it can.
 #[inline(always)]
 pub fn message(
     ep: &Endpoint,
     operation: Operation,
-    (buffer, count): (Buffer, usize),
+    buffer: (Buffer, usize),
     params: Params,
     now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
     post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
 ) -> Result<Reply> {
-    let (worker, mut sent) = (ep.worker(), None);
-    if !worker.is_shared()
-        && !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-        && let Some(len @ 1..=LONGEST_AT_ONCE) = byte_count(count, params)
-        && (params.memory()).unwrap_or_else(|| worker.context.classify(buffer.0))
-            == MemoryType::Host
-    {
-        // SAFETY: by the contract, the buffer is readable, and it is host memory.
-        sent = now(&mut worker.engine(), unsafe {
-            slice::from_raw_parts(buffer.0 as *const u8, len)
-        });
-        if sent == Some(Sent::Done) {
-            return Ok(Code::OK.into());
-        }
+    let sent = at_once(ep.worker(), buffer, params, now);
+    if sent == Some(Sent::Done) {
+        return Ok(Code::OK.into());
     }
     cold_path();
-    Ok(message_by_request(
-        ep,
-        operation,
-        (buffer, count),
-        params,
-        sent.is_some(),
-        post,
-    ))
+    Ok(message_by_request(ep, operation, buffer, params, sent.is_some(), post))
 }
 
 #[inline(never)]
@@ -91,51 +84,62 @@ fn message_by_request(
     .unwrap_or_else(Reply::from)
 }
 
-/// Starts the commonest receives: those into host memory that `post` leaves pending, with no call.
+/// The range of a buffer that is plainly in host memory, on a worker that takes no lock, unless the
+/// options have one of the bits in `unless`.
+#[inline(always)]
+fn plain_range(
+    worker: &Worker,
+    (Buffer(address), count): (Buffer, usize),
+    params: Params,
+    unless: u32,
+) -> Option<Iov> {
+    let is_plain = !worker.is_shared()
+        && !params.has(unless)
+        && match params.memory() {
+            None => worker.context.is_known_host(address),
+            Some(memory) => memory == MemoryType::Host,
+        };
+    if !is_plain {
+        cold_path();
+        return None;
+    }
+    let len = byte_count(count, params)?;
+    Some(Iov { address, len })
+}
+
+/// Starts the commonest receives: those into host memory that `post` leaves pending. It makes no
+/// call and cannot panic, so it needs no guard.
 #[inline(always)]
 pub fn postpone(
     worker: &Worker,
-    kind: Kind,
-    (buffer, count): (Buffer, usize),
+    buffer: (Buffer, usize),
     params: Params,
     post: impl FnOnce(&mut Engine, Iov, u64) -> Option<RequestId>,
 ) -> Option<Reply> {
-    if worker.is_shared()
-        || params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        || !(params.memory()).map_or_else(
-            || worker.context.is_known_host(buffer.0),
-            |it| it == MemoryType::Host,
-        )
-    {
-        return None;
+    let range = plain_range(worker, buffer, params, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
+    let external = params.request();
+    let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
+    let id = post(&mut *worker.idle_engine()?, range, header as u64)?;
+    let marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
+    let request = Request::new(worker, (Kind::TagReceive, marks), Some(id), params.callback());
+    // SAFETY: the header is the pool's first, as `post` runs none of the program's code, or by the
+    // contract unused storage.
+    unsafe {
+        if external.is_none() {
+            worker.pool.take(header);
+        }
+        ptr::write(&raw mut (*header).request, request);
     }
-    let range = Iov {
-        address: buffer.0,
-        len: byte_count(count, params)?,
-    };
-    let header = match params.request() {
-        Some(external) => Header::of(external),
-        None => worker.pool.peek()?,
-    };
-    let id = post(&mut worker.engine(), range, header as u64)?;
-    let task = Task {
-        range,
-        ..Task::bare(kind)
-    };
-    let start = Start {
-        worker,
-        header,
-        task,
-        params,
-    };
-    start.fill_request(Some(id), true);
     Some(Reply(Header::handle(header)))
 }
 
 /// The length of a buffer, if it is contiguous.
 #[inline(always)]
 fn byte_count(count: usize, params: Params) -> Option<usize> {
-    datatype::element_size(params.datatype().unwrap_or(BYTES))?.checked_mul(count)
+    match params.datatype() {
+        None | Some(BYTES) => Some(count),
+        Some(datatype) => datatype::element_size(datatype)?.checked_mul(count),
+    }
 }
 
 /// Starts an operation on a buffer. `post` gets data that stays valid until it completes.
@@ -262,15 +266,17 @@ struct Start<'a> {
 impl<'a> Start<'a> {
     #[inline(always)]
     fn fill_request(self, id: Option<RequestId>, with_callback: bool) -> &'a Request {
-        let external = self.params.has(UCP_OP_ATTR_FIELD_REQUEST);
-        if !external {
-            self.worker.pool.take_spare();
+        let mut marks = self.task.marks();
+        match self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            true => marks |= Marks::EXTERNAL,
+            false => self.worker.pool.take_spare(),
         }
-        let callback = self.params.cb().flatten().filter(|_| with_callback);
-        let callback = (callback, self.params.user_data().unwrap_or_default());
-        let request = Request::new(self.worker, self.task, id, external, callback);
+        let (callback, user_data) = self.params.callback();
+        let callback = (callback.filter(|_| with_callback), user_data);
+        let request = Request::new(self.worker, (self.task.role.kind, marks), id, callback);
         // SAFETY: the header is the pool's spare or, by the contract, unused storage.
         unsafe {
+            ptr::write(&raw mut (*self.header).task, self.task);
             ptr::write(&raw mut (*self.header).request, request);
             &(*self.header).request
         }

@@ -16,7 +16,6 @@ use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
-    let id = ep.id;
     // SAFETY: `message` passes data that outlives the operation.
     message(
         ep,
@@ -24,8 +23,8 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Res
         buffer,
         params,
         #[inline(always)]
-        move |engine, bytes| engine.tag_send_now(id, tag, bytes),
-        move |engine, data, cookie| unsafe { engine.tag_send(id, tag, data, cookie) },
+        move |engine, bytes| engine.tag_send_now(ep.id, tag, bytes),
+        move |engine, data, cookie| unsafe { engine.tag_send(ep.id, tag, data, cookie) },
     )
 }
 
@@ -127,10 +126,7 @@ extern "C" fn ucp_tag_recv_nbx(
     let post = |engine: &mut Engine, range, cookie| unsafe {
         engine.tag_recv_later(tag, mask, range, cookie)
     };
-    guard_or(None, || {
-        postpone(worker, Kind::TagReceive, (buffer, count), params, post)
-    })
-    .unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
+    postpone(worker, (buffer, count), params, post).unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
 }
 
 /// With the caller's convention, so that the call is a jump.

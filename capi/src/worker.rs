@@ -109,6 +109,12 @@ impl Worker {
         self.engine.borrow_mut()
     }
 
+    /// The same, but none in place of a panic if the engine is running.
+    #[inline(always)]
+    pub fn idle_engine(&self) -> Option<RefMut<'_, Engine>> {
+        self.engine.try_borrow_mut().ok()
+    }
+
     /// Takes the lock for one use of the engine.
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {

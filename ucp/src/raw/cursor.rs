@@ -46,6 +46,13 @@ impl Spot {
         self.0.len
     }
 
+    /// Leaves no room behind.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        let (address, len) = (self.0.address, std::mem::take(&mut self.0.len));
+        Self(Iov { address, len })
+    }
+
     /// Copies `bytes` to its start, if they fit.
     #[inline(always)]
     pub fn fill(&mut self, bytes: &[u8]) {

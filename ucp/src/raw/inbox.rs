@@ -42,7 +42,7 @@ impl Inbox {
     /// Whether it is plain that the pattern accepts no message here.
     #[inline(always)]
     pub fn lacks(&self, pattern: Pattern) -> bool {
-        self.0.is_empty() || self.0.len() == 1 && !pattern.accepts(self.0[0].tag)
+        (self.0.front()).is_none_or(|only| self.0.len() == 1 && !pattern.accepts(only.tag))
     }
 
     /// The oldest message that the pattern accepts, and its place.

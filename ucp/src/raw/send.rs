@@ -63,6 +63,8 @@ impl Engine {
             return None;
         }
         let route = endpoint.route?;
+        // Even if it finds no room, which spares a register.
+        self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
         let iface = &mut self.net[route.iface];
         let sent = match header.is_empty() {
             true => iface.send_short(route.link, id, word, payload),
@@ -70,15 +72,16 @@ impl Engine {
                 .send(route.link, id, word, header, payload)
                 .map(|sent| sent.0),
         };
+        if sent == Ok(Sent::Done) && !self.core.armed {
+            self.core.counters.short_sends += 1;
+            return Some(Sent::Done);
+        }
+        cold_path();
         let sent = sent.ok().filter(|&sent| sent != Sent::Busy)?;
         // No descriptor announces a message to this very worker.
-        if self.core.armed {
-            cold_path();
-            if self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
-                self.rouse();
-            }
+        if self.core.ifaces[route.iface.index()].attr.scope == Scope::Worker {
+            self.rouse();
         }
-        self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
         self.core.counters.short_sends += 1;
         Some(sent)
     }

@@ -53,6 +53,12 @@ pub(super) enum Attention {
     Cold = 2,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Arrival {
+    Shuttle(bool),
+    Ring,
+}
+
 pub(super) struct Channel {
     pub producer: Producer<Ring>,
     pub consumer: Consumer<Ring>,
@@ -267,10 +273,24 @@ impl Channel {
         }
     }
 
+    /// Where the next message or record is, if one has arrived.
+    #[inline(always)]
+    pub fn arrival(&self) -> Option<Arrival> {
+        // Looked at first, as a shuttle may go before it.
+        let in_ring = (!self.consumer.is_empty()).then_some(Arrival::Ring);
+        (self.shuttles.due(self.consumer.place()).map(Arrival::Shuttle)).or(in_ring)
+    }
+
     /// Whether nothing has arrived.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
         self.consumer.is_empty() && self.shuttles.due(self.consumer.place()).is_none()
+    }
+
+    /// Whether the peer waits for credit, or for the end that it has earned.
+    #[inline(always)]
+    pub fn is_owing(&self) -> bool {
+        self.consumer.owes_credit() | self.broken
     }
 
     /// Uses a poll of this link alone that has found nothing.
@@ -320,10 +340,11 @@ impl Channel {
         false
     }
 
-    /// Delivers a bounded number of records, and returns how many. The link must not be quiet.
+    /// Delivers a bounded number of records, and returns how many.
     #[inline(always)]
     pub fn receive(
         &mut self,
+        first: Arrival,
         poll: u64,
         alone: bool,
         sink: &mut dyn Sink,
@@ -333,7 +354,7 @@ impl Channel {
         let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
         // With a send in between, two records in a row are two exchanges and no burst.
         if in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN {
-            return self.receive_many(sink, lending);
+            return self.receive_many(first, sink, lending);
         }
         self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
         // An answer by the ring would wait for its line, so that travels meanwhile. Among several
@@ -343,18 +364,18 @@ impl Channel {
         }
         // After a quiet spell a second record is unlikely, and looking for one can cost a cache
         // miss while the first waits for its answer.
-        *lending |= self.deliver(sink) == Flow::Borrow;
+        *lending |= self.deliver(first, sink) == Flow::Borrow;
         self.streak += 1;
         1
     }
 
     #[inline(never)]
-    fn receive_many(&mut self, sink: &mut dyn Sink, lending: &mut bool) -> usize {
+    fn receive_many(&mut self, mut next: Arrival, sink: &mut dyn Sink, lending: &mut bool) -> usize {
         let (mut records, mut lent) = (0, false);
         self.pauses = 0;
         loop {
             let burst = (self.bursts.is_due().then(|| self.deliver_burst(sink))).flatten();
-            let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(sink)));
+            let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(next, sink)));
             records += count;
             lent |= flow == Flow::Borrow;
             if flow == Flow::Pause || records >= BATCH {
@@ -363,12 +384,13 @@ impl Channel {
             if self.consumer.owes_credit() && !lent {
                 self.return_credit();
             }
-            if self.is_quiet() {
+            let Some(arrival) = self.arrival() else {
                 if self.streak + records >= STREAK {
                     self.pauses = self.stream_pauses;
                 }
                 break;
-            }
+            };
+            next = arrival;
         }
         self.streak += records;
         // Two may be just an acknowledgement and an answer.
@@ -423,10 +445,9 @@ impl Channel {
         taken
     }
 
-    /// Delivers what `is_quiet` saw.
     #[inline(always)]
-    fn deliver(&mut self, sink: &mut dyn Sink) -> Flow {
-        if let Some(line) = self.shuttles.due(self.consumer.place()) {
+    fn deliver(&mut self, arrival: Arrival, sink: &mut dyn Sink) -> Flow {
+        if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line) {
                 return sink.message(self.token, message);
             }

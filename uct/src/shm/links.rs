@@ -176,11 +176,19 @@ impl Links {
         if channel.pauses > 0 {
             channel.hold_off();
         }
-        if channel.is_quiet() {
+        let Some(first) = channel.arrival() else {
             channel.idle();
             return events;
+        };
+        if channel.after.is_some() {
+            cold_path();
+            return events + self.poll_several(sink);
         }
-        events + self.receive(link, true, sink)
+        let records = channel.receive(first, self.polls, true, sink, &mut self.lending);
+        if self.lending || channel.is_owing() {
+            self.leave_chores(link);
+        }
+        events + records
     }
 
     /// Looks at all the links before it acts on any, so that their cache misses overlap.
@@ -218,12 +226,6 @@ impl Links {
     #[inline(always)]
     fn receive_among_several(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
         self.turns.heard = link;
-        self.receive(link, false, sink)
-    }
-
-    /// Delivers from a link that is not quiet, and may be the only one that is polled.
-    #[inline(always)]
-    fn receive(&mut self, link: Link, alone: bool, sink: &mut dyn Sink) -> usize {
         let channel = &mut self.channels[link];
         if let Some(earlier) = channel.after {
             cold_path();
@@ -232,14 +234,23 @@ impl Links {
             self.channels[link].after = (!is_due).then_some(earlier);
             return is_due.into();
         }
-        let records = channel.receive(self.polls, alone, sink, &mut self.lending);
-        self.has_chores |= self.lending;
-        if channel.consumer.owes_credit() || channel.broken {
-            cold_path();
-            self.owing.push(link);
-            self.has_chores = true;
+        let Some(first) = channel.arrival() else {
+            return 0;
+        };
+        let records = channel.receive(first, self.polls, false, sink, &mut self.lending);
+        if self.lending || channel.is_owing() {
+            self.leave_chores(link);
         }
         records
+    }
+
+    /// Follows a delivery that has lent records, or left its link owing.
+    #[inline(never)]
+    fn leave_chores(&mut self, link: Link) {
+        self.has_chores = true;
+        if self.channels[link].is_owing() {
+            self.owing.push(link);
+        }
     }
 
     #[inline(always)]

@@ -235,8 +235,9 @@ impl Ring {
 
     #[inline(always)]
     fn word(&self, at: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned, and inside the ring.
-        unsafe { AtomicU64::from_ptr(self.locate(at & !7, 8).cast()) }
+        assert!(at < RING_LEN);
+        // SAFETY: the word is aligned, and inside the ring, which is whole pages.
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().add(at & !7).cast()) }
     }
 }
 

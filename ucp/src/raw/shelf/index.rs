@@ -1,136 +1,140 @@
 //! Finds the shelf's receives by tag, for as long as they share one mask.
 //!
-//! A bucket chains its slots from the oldest on. A general hash map would cost several times as much.
+//! A bucket chains its places from the oldest on. A general hash map would cost several times as much.
 
-use crate::raw::matcher::Pattern;
+use std::hint::cold_path;
 
-/// Ends a chain.
-const END: u16 = u16::MAX;
-/// In place of a successor: the slot is in no chain.
-const ABSENT: u16 = u16::MAX - 1;
+use super::Place;
 
-#[derive(Clone, Copy)]
-struct Entry {
-    bits: u64,
-    next: u16,
+/// A place's successor in its chain.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Next(u16);
+
+impl Next {
+    const END: Self = Self(u16::MAX);
+    /// The place has left its chain.
+    pub const HOLE: Self = Self(u16::MAX - 1);
+
+    #[inline(always)]
+    fn of(self, places: &mut [Place]) -> Option<&mut Place> {
+        places.get_mut(usize::from(self.0))
+    }
 }
 
 #[derive(Clone, Copy)]
 struct Bucket {
-    first: u16,
-    last: u16,
-}
-
-/// A slot in its chain. It holds until the index next changes.
-#[derive(Clone, Copy)]
-pub struct Link {
-    bucket: usize,
-    before: u16,
-    slot: u16,
-}
-
-impl Link {
-    #[inline(always)]
-    pub fn slot(self) -> usize {
-        self.slot.into()
-    }
+    first: Next,
+    /// Stale while there is no first.
+    last: Next,
 }
 
 #[derive(Default)]
 pub struct Index {
     mask: u64,
     len: usize,
-    /// One for each slot.
-    entries: Vec<Entry>,
-    /// A power of two of them.
     buckets: Vec<Bucket>,
 }
 
 impl Index {
-    /// Empties it, for a power of two of slots.
-    pub fn reset(&mut self, slots: usize) {
-        assert!(slots < ABSENT.into());
-        let (first, last, next) = (END, END, ABSENT);
+    /// Empties it, for this many places.
+    pub fn reset(&mut self, places: usize) {
+        assert!(places < Next::HOLE.0.into());
+        let (first, last) = (Next::END, Next::END);
         self.len = 0;
-        self.entries.clear();
-        self.entries.resize(slots, Entry { bits: 0, next });
         self.buckets.clear();
-        self.buckets.resize(2 * slots, Bucket { first, last });
+        self.buckets.resize(2 * places, Bucket { first, last });
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Adds the receives in these slots as the youngest, up to one whose mask differs from the
+    /// others'. Returns how many.
     #[inline(always)]
-    pub fn holds(&self, slot: usize) -> bool {
-        self.entries[slot].next != ABSENT
-    }
-
-    /// The top bits of a Fibonacci hash, which spreads ranks and counters wherever a tag has them.
-    #[inline(always)]
-    fn bucket(&self, bits: u64) -> usize {
-        let hash = u128::from(bits.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        ((hash * self.buckets.len() as u128) >> 64) as usize
-    }
-
-    /// Adds the youngest receive, unless its mask differs from the others'.
-    #[inline(always)]
-    pub fn add(&mut self, slot: usize, Pattern { bits, mask }: Pattern) -> bool {
-        if self.len > 0 && mask != self.mask {
-            return false;
+    pub fn extend(&mut self, places: &mut [Place], slots: impl Iterator<Item = usize>) -> usize {
+        let (mut slots, buckets) = (slots.peekable(), &mut self.buckets[..]);
+        if let (0, Some(&first)) = (self.len, slots.peek()) {
+            self.mask = places[first].pattern.mask;
         }
-        (self.mask, self.len) = (mask, self.len + 1);
-        self.entries[slot] = Entry { bits, next: END };
-        let bucket = self.bucket(bits);
-        let bucket = &mut self.buckets[bucket];
-        match bucket.first {
-            END => bucket.first = slot as u16,
-            _ => self.entries[usize::from(bucket.last)].next = slot as u16,
-        }
-        bucket.last = slot as u16;
-        true
-    }
-
-    /// The oldest receive that accepts `tag`.
-    #[inline(always)]
-    pub fn find(&self, tag: u64) -> Option<Link> {
-        let wanted = tag & self.mask;
-        let bucket = self.bucket(wanted);
-        let (mut before, mut slot) = (END, self.buckets.get(bucket)?.first);
-        loop {
-            let entry = self.entries.get(usize::from(slot))?;
-            if entry.bits == wanted {
-                return Some(Link {
-                    bucket,
-                    before,
-                    slot,
-                });
+        let (mask, mut count) = (self.mask, 0);
+        for slot in slots {
+            let place = &mut places[slot];
+            if place.pattern.mask != mask {
+                break;
             }
-            (before, slot) = (slot, entry.next);
+            place.next = Next::END;
+            let bucket = &mut buckets[spread(place.pattern.bits, buckets.len())];
+            match bucket.first {
+                Next::END => bucket.first = Next(slot as u16),
+                _ => places[usize::from(bucket.last.0)].next = Next(slot as u16),
+            }
+            bucket.last = Next(slot as u16);
+            count += 1;
         }
+        self.len += count;
+        count
     }
 
-    /// The link of the oldest receive of all, which has this slot.
-    pub fn oldest_at(&self, slot: usize) -> Link {
-        Link {
-            bucket: self.bucket(self.entries[slot].bits),
-            before: END,
-            slot: slot as u16,
-        }
-    }
-
+    /// Finds the oldest receive that accepts `tag`, and removes it unless it has no room for `len`
+    /// bytes.
     #[inline(always)]
-    pub fn remove(&mut self, link: Link) {
-        let next = std::mem::replace(&mut self.entries[link.slot()].next, ABSENT);
-        let bucket = &mut self.buckets[link.bucket];
-        match self.entries.get_mut(usize::from(link.before)) {
-            Some(before) => before.next = next,
-            None => bucket.first = next,
+    pub fn take<'a>(
+        &mut self,
+        places: &'a mut [Place],
+        tag: u64,
+        len: usize,
+    ) -> Result<&'a mut Place, Miss> {
+        let wanted = tag & self.mask;
+        let bucket = spread(wanted, self.buckets.len());
+        let bucket = self.buckets.get_mut(bucket).ok_or(Miss::Absent)?;
+        let mut slot = bucket.first;
+        let place = slot.of(places).ok_or(Miss::Absent)?;
+        if place.pattern.bits != wanted {
+            cold_path();
+            slot = bucket.bring_forward(places, wanted).ok_or(Miss::Absent)?;
         }
-        if next == END {
-            bucket.last = link.before;
+        let place = slot.of(places).ok_or(Miss::Absent)?;
+        if place.spot.len() < len {
+            return Err(Miss::TooShort);
         }
+        bucket.first = std::mem::replace(&mut place.next, Next::HOLE);
         self.len -= 1;
+        Ok(place)
     }
+}
+
+pub enum Miss {
+    Absent,
+    TooShort,
+}
+
+impl Bucket {
+    /// Makes the oldest receive with these bits the first, as the order among other bits does not
+    /// matter. It must not be the first already.
+    #[inline(never)]
+    fn bring_forward(&mut self, places: &mut [Place], bits: u64) -> Option<Next> {
+        let mut before = self.first;
+        loop {
+            let slot = before.of(places)?.next;
+            let place = slot.of(places)?;
+            if place.pattern.bits == bits {
+                let after = std::mem::replace(&mut place.next, self.first);
+                before.of(places)?.next = after;
+                if after == Next::END {
+                    self.last = before;
+                }
+                self.first = slot;
+                return Some(slot);
+            }
+            before = slot;
+        }
+    }
+}
+
+/// The top bits of a Fibonacci hash, which spreads ranks and counters wherever a tag has them.
+#[inline(always)]
+fn spread(bits: u64, buckets: usize) -> usize {
+    let hash = u128::from(bits.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    ((hash * buckets as u128) >> 64) as usize
 }

@@ -11,7 +11,7 @@ use std::mem;
 
 use ucs::slab::{Key, Slab};
 
-use self::index::{Index, Link};
+use self::index::{Index, Miss, Next};
 use super::cursor::Spot;
 use super::engine::Core;
 use super::matcher::Pattern;
@@ -21,6 +21,7 @@ const FIRST_CAPACITY: usize = 8;
 /// Bounds a search among receives whose tags collide in the index.
 const MAX_CAPACITY: usize = 4096;
 
+#[repr(align(64))]
 struct Place {
     pattern: Pattern,
     spot: Spot,
@@ -28,13 +29,15 @@ struct Place {
     order: u64,
     /// The receive's name: a slot that this place has reserved among the requests.
     key: Key,
+    /// Valid once it has been indexed.
+    next: Next,
 }
 
 impl Place {
     /// Ends its receive with a message that fits, and returns the cookie.
     #[inline(always)]
     fn fill(&mut self, bytes: &[u8]) -> u64 {
-        let (mut spot, cookie) = (mem::replace(&mut self.spot, Spot::NOWHERE), self.cookie);
+        let (mut spot, cookie) = (self.spot.take(), self.cookie);
         self.key = self.key.successor();
         spot.fill(bytes);
         cookie
@@ -44,7 +47,7 @@ impl Place {
     fn promote(&mut self, requests: &mut Slab<Request>) -> (Pattern, Key, u64) {
         let (pattern, cookie, order) = (self.pattern, self.cookie, self.order);
         let key = mem::replace(&mut self.key, requests.reserve());
-        let cursor = mem::replace(&mut self.spot, Spot::NOWHERE).into();
+        let cursor = self.spot.take().into();
         requests.fill(key, || Request::posted(pattern, order, cursor, cookie));
         (pattern, key, order)
     }
@@ -57,7 +60,8 @@ pub(super) struct Shelf {
     /// The counts of the oldest receive and of the next to come, since the shelf was last packed.
     head: usize,
     tail: usize,
-    /// The receives with a lower count are in the index, or have left a hole.
+    /// The receives with a lower count are in the index, or have left a hole. While the index has
+    /// any, the head may be a hole too.
     indexed: usize,
     index: Index,
 }
@@ -127,17 +131,15 @@ impl Shelf {
         messages: impl Iterator<Item = (u64, &'a [u8])>,
         mut ended: impl FnMut(u64, u64, usize),
     ) -> usize {
-        let mut count = 0;
+        let (places, before) = (&mut self.places[..], self.index.len());
         for (tag, bytes) in messages {
-            let Some(cookie) = (self.index.find(tag)).and_then(|link| self.fill(link, bytes))
-            else {
+            let Ok(place) = self.index.take(places, tag, bytes.len()) else {
                 break;
             };
-            ended(cookie, tag, bytes.len());
-            count += 1;
+            ended(place.fill(bytes), tag, bytes.len());
         }
-        self.pass_holes();
-        count
+        self.forget_holes();
+        before - self.index.len()
     }
 
     #[inline(never)]
@@ -145,77 +147,75 @@ impl Shelf {
         if self.refuses(tag) {
             return None;
         }
-        let link = self.find(tag)?;
-        let cookie = self.fill(link, bytes)?;
-        self.pass_holes();
-        Some(cookie)
+        self.end_indexed(tag, bytes.len(), |place| place.fill(bytes))
     }
 
-    /// Ends an indexed receive if the message fits, which leaves a hole.
+    /// Gives `end` the oldest receive that accepts `tag`, among those ahead of the first change of
+    /// mask, unless it has no room for `len` bytes. That leaves a hole.
     #[inline(always)]
-    fn fill(&mut self, link: Link, bytes: &[u8]) -> Option<u64> {
-        let place = &mut self.places[link.slot()];
-        if place.spot.len() < bytes.len() {
-            return None;
-        }
-        self.index.remove(link);
-        Some(place.fill(bytes))
-    }
-
-    /// The oldest receive that accepts `tag`, among those ahead of the first change of mask.
-    #[inline(always)]
-    fn find(&mut self, tag: u64) -> Option<Link> {
-        if self.is_indexed()
-            && let Some(link) = self.index.find(tag)
-        {
-            return Some(link);
-        }
-        self.index_the_rest();
-        self.index.find(tag)
+    fn end_indexed<T>(
+        &mut self,
+        tag: u64,
+        len: usize,
+        end: impl FnOnce(&mut Place) -> T,
+    ) -> Option<T> {
+        let place = match self.index.take(&mut self.places, tag, len) {
+            Ok(place) => place,
+            Err(Miss::TooShort) => return None,
+            Err(Miss::Absent) => {
+                self.index_the_rest();
+                self.index.take(&mut self.places, tag, len).ok()?
+            }
+        };
+        let ended = end(place);
+        self.forget_holes();
+        Some(ended)
     }
 
     #[inline(never)]
     fn index_the_rest(&mut self) {
-        self.indexed = self.indexed.max(self.head);
-        while self.indexed < self.tail {
-            let slot = self.slot(self.indexed);
-            if !self.index.add(slot, self.places[slot].pattern) {
-                return;
-            }
-            self.indexed += 1;
+        let (first, last_slot) = (self.indexed.max(self.head), self.slot(usize::MAX));
+        let slots = (first..self.tail).map(|count| count & last_slot);
+        self.indexed = first + self.index.extend(&mut self.places, slots);
+    }
+
+    /// Passes all the holes at once, when nothing else is left among them.
+    #[inline(always)]
+    fn forget_holes(&mut self) {
+        if self.index.len() == 0 {
+            self.head = self.head.max(self.indexed);
         }
     }
 
-    #[inline(always)]
-    fn unlink(&mut self, link: Link) {
-        self.index.remove(link);
-        self.pass_holes();
-    }
-
-    #[inline(always)]
-    fn pass_holes(&mut self) {
-        while self.is_indexed() && !self.index.holds(self.slot(self.head)) {
+    /// The oldest receive, which the head then names.
+    fn oldest(&mut self) -> Option<&mut Place> {
+        while self.is_indexed() && self.places[self.slot(self.head)].next == Next::HOLE {
             self.head += 1;
         }
+        let slot = (!self.is_empty()).then(|| self.slot(self.head))?;
+        Some(&mut self.places[slot])
     }
 
     fn promote_oldest(&mut self, requests: &mut Slab<Request>) -> Option<(Pattern, Key, u64)> {
-        if self.is_empty() {
-            return None;
+        let is_indexed = self.is_indexed();
+        let oldest = self.oldest()?;
+        if is_indexed {
+            let bits = oldest.pattern.bits;
+            return self.end_indexed(bits, 0, |place| place.promote(requests));
         }
-        let slot = self.slot(self.head);
-        let promoted = self.places[slot].promote(requests);
-        match self.is_indexed() {
-            true => self.unlink(self.index.oldest_at(slot)),
-            false => self.head += 1,
-        }
+        let promoted = oldest.promote(requests);
+        self.head += 1;
         Some(promoted)
     }
 
     /// Closes the holes of a full shelf, and doubles it unless half were holes. Returns false if it
     /// is too large for that.
     fn make_room(&mut self, requests: &mut Slab<Request>) -> bool {
+        self.oldest();
         let (full, indexed) = (self.places.len(), self.indexed.max(self.head));
+        if self.tail - self.head < full {
+            return true;
+        }
         let holes = indexed - self.head - self.index.len();
         let capacity = FIRST_CAPACITY.max(if 2 * holes < full { 2 * full } else { full });
         if capacity > MAX_CAPACITY {
@@ -224,7 +224,7 @@ impl Shelf {
         let mut kept = self.head;
         for count in self.head..self.tail {
             let (slot, target) = (self.slot(count), self.slot(kept));
-            if count >= indexed || self.index.holds(slot) {
+            if count >= indexed || self.places[slot].next != Next::HOLE {
                 self.places.swap(slot, target);
                 kept += 1;
             }
@@ -238,6 +238,7 @@ impl Shelf {
             cookie: 0,
             order: 0,
             key: requests.reserve(),
+            next: Next::HOLE,
         });
         true
     }
@@ -279,12 +280,10 @@ impl Core {
         if shelf.refuses(tag) {
             return None;
         }
-        if shelf.places[shelf.slot(shelf.head)].pattern.accepts(tag) {
+        if shelf.oldest()?.pattern.accepts(tag) {
             return Some(shelf.promote_oldest(&mut self.requests)?.1);
         }
-        if let Some(link) = shelf.find(tag) {
-            let (_, key, _) = shelf.places[link.slot()].promote(&mut self.requests);
-            shelf.unlink(link);
+        if let Some((_, key, _)) = shelf.end_indexed(tag, 0, |it| it.promote(&mut self.requests)) {
             return Some(key);
         }
         if shelf.indexed == shelf.tail {

@@ -272,7 +272,10 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     fn publish(&mut self, label: Label, flags: u64, first: &[u8], second: &[u8]) {
         let len = first.len() + second.len();
-        let (at, end) = (self.tail, self.tail + record_size(len));
+        let at = self.tail;
+        // One check, which lets the compiler drop the memory's own.
+        assert!(len <= M::MAX_BYTES && at <= M::LAST - record_size(len));
+        let end = at + record_size(len);
         let (kind, word) = match label {
             Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
             Label::Body => (BODY, 0),
@@ -497,9 +500,9 @@ impl<M: Memory> Consumer<M> {
     pub fn burst(&self, most: usize) -> (M::Bytes<'_>, u16) {
         let len = (self.memory.load(self.head, Acquire) >> 32).min(LONGEST_IN_BURST) as u16;
         let (size, wanted) = (record_size(len.into()), MESSAGE | u64::from(len) << 32);
-        let limit = M::LAST.min(self.head + most * size);
+        let last = (M::LAST - size).min(self.head + (most - 1) * size);
         let mut end = self.head;
-        while end + size <= limit && self.memory.load(end, Acquire) & !ID == wanted {
+        while end <= last && self.memory.load(end, Acquire) & !ID == wanted {
             end += size;
         }
         (self.memory.read(self.head..end), len)
