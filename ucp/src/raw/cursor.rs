@@ -46,6 +46,12 @@ impl Spot {
         self.0.len
     }
 
+    /// Whether [`fill`](Self::fill) copies this many bytes without a call.
+    #[inline(always)]
+    pub fn is_short(len: usize) -> bool {
+        (8..=16).contains(&len)
+    }
+
     /// Leaves no room behind.
     #[inline(always)]
     pub fn take(&mut self) -> Self {
@@ -386,7 +392,7 @@ impl Cursor {
 unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
     // SAFETY: both words lie within `len` bytes, and are read before either is written.
     unsafe {
-        if (8..=16).contains(&len) {
+        if Spot::is_short(len) {
             let words = [0, len - 8].map(|at| (at, source.add(at).cast::<u64>().read_unaligned()));
             for (at, word) in words {
                 target.add(at).cast::<u64>().write_unaligned(word);

@@ -70,6 +70,18 @@ impl Events {
         self.push(Event::Completed(cookie, Outcome { result, len, word }));
     }
 
+    /// The same for what `next` gives, while that takes no growth. Returns how many.
+    #[inline(always)]
+    pub fn push_received(&mut self, mut next: impl FnMut() -> Option<(u64, u64, usize)>) -> usize {
+        let before = self.entries.len();
+        while self.entries.len() != self.entries.capacity()
+            && let Some((cookie, word, len)) = next()
+        {
+            self.received(cookie, word, len);
+        }
+        self.entries.len() - before
+    }
+
     /// Keeps the queue bounded for a caller that never quite empties it.
     #[cold]
     fn make_room(&mut self) {

@@ -187,26 +187,12 @@ impl Core {
     }
 
     /// Completes receives on the shelf with the first messages of a burst, and returns how many.
-    #[inline(never)]
+    #[inline(always)]
     pub fn tags_arrived(&mut self, burst: Burst<'_>) -> (usize, Flow) {
         if !self.receives.is_empty() {
             return (0, Flow::Continue);
         }
-        let tagged = burst.map_while(|it| (it.id == id::TAG).then_some((it.word, it.bytes)));
-        let count = if self.shelf.is_indexed() {
-            self.shelf.deliver_indexed(
-                tagged,
-                #[inline(always)]
-                |cookie, word, len| self.events.received(cookie, word, len),
-            )
-        } else {
-            let taken = tagged.take_while(
-                #[inline(always)]
-                |&(tag, bytes)| self.deliver_past_matcher(tag, bytes),
-            );
-            taken.count()
-        };
-        match count {
+        match self.shelf.deliver_burst(burst, &mut self.events) {
             0 => (0, Flow::Continue),
             count => (count, self.after_match()),
         }

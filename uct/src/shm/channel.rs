@@ -24,7 +24,7 @@ const CHUNK: usize = 8 << 10;
 /// The most records that one poll takes from a link.
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
-const BURST: usize = 16;
+const BURST: usize = 32;
 /// The time between a send by a shuttle and the first look for its answer. It is less than any
 /// round trip.
 const ANSWER_DELAY: Duration = Duration::from_nanos(75);

@@ -112,7 +112,7 @@ pub enum Miss {
 impl Bucket {
     /// Makes the oldest receive with these bits the first, as the order among other bits does not
     /// matter. It must not be the first already.
-    #[inline(never)]
+    #[inline(always)]
     fn bring_forward(&mut self, places: &mut [Place], bits: u64) -> Option<Next> {
         let mut before = self.first;
         loop {

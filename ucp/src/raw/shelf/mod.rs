@@ -10,12 +10,15 @@ mod index;
 use std::mem;
 
 use ucs::slab::{Key, Slab};
+use uct::{Burst, Message};
 
 use self::index::{Index, Miss, Next};
 use super::cursor::Spot;
 use super::engine::Core;
+use super::events::Events;
 use super::matcher::Pattern;
 use super::request::Request;
+use super::wire::id;
 
 const FIRST_CAPACITY: usize = 8;
 /// Bounds a search among receives whose tags collide in the index.
@@ -123,23 +126,50 @@ impl Shelf {
         self.head < self.indexed
     }
 
-    /// [`deliver`](Self::deliver) for as many messages as find their receives in the index. Gives
-    /// `ended` each cookie, tag and length, and returns how many.
-    #[inline(never)]
-    pub fn deliver_indexed<'a>(
-        &mut self,
-        messages: impl Iterator<Item = (u64, &'a [u8])>,
-        mut ended: impl FnMut(u64, u64, usize),
-    ) -> usize {
-        let (places, before) = (&mut self.places[..], self.index.len());
-        for (tag, bytes) in messages {
-            let Ok(place) = self.index.take(places, tag, bytes.len()) else {
-                break;
-            };
-            ended(place.fill(bytes), tag, bytes.len());
+    /// [`deliver`](Self::deliver) for the first tagged messages of a burst, as far as that is simple.
+    /// Queues their events, and returns how many.
+    #[inline(always)]
+    pub fn deliver_burst(&mut self, burst: Burst<'_>, events: &mut Events) -> usize {
+        let is_short = (burst.clone().next()).is_some_and(|it| Spot::is_short(it.bytes.len()));
+        match (self.is_indexed(), is_short) {
+            (false, true) => self.deliver_in_order::<true>(burst, events),
+            (false, false) => self.deliver_in_order::<false>(burst, events),
+            (true, true) => self.deliver_indexed::<true>(burst, events),
+            (true, false) => self.deliver_indexed::<false>(burst, events),
         }
+    }
+
+    #[inline(never)]
+    fn deliver_in_order<const SHORT: bool>(
+        &mut self,
+        burst: Burst<'_>,
+        events: &mut Events,
+    ) -> usize {
+        let first = self.slot(self.head);
+        let places = self.places.get_mut(first..).unwrap_or_default();
+        let count = places.len().min(self.tail - self.head);
+        let mut places = places[..count].iter_mut();
+        let count = fill_each::<SHORT>(burst, events, |tag, bytes| {
+            let place = places.next()?;
+            (place.pattern.accepts(tag) && bytes.len() <= place.spot.len())
+                .then(|| place.fill(bytes))
+        });
+        self.head += count;
+        count
+    }
+
+    #[inline(never)]
+    fn deliver_indexed<const SHORT: bool>(
+        &mut self,
+        burst: Burst<'_>,
+        events: &mut Events,
+    ) -> usize {
+        let (index, places) = (&mut self.index, &mut self.places[..]);
+        let count = fill_each::<SHORT>(burst, events, |tag, bytes| {
+            Some(index.take(places, tag, bytes.len()).ok()?.fill(bytes))
+        });
         self.forget_holes();
-        before - self.index.len()
+        count
     }
 
     #[inline(never)]
@@ -242,6 +272,21 @@ impl Shelf {
         });
         true
     }
+}
+
+/// Gives `fill` tagged messages for as long as it returns a receive's cookie, and the events have
+/// room. With `SHORT` messages the loop makes no call, and keeps its state in registers.
+#[inline(always)]
+fn fill_each<const SHORT: bool>(
+    mut burst: Burst<'_>,
+    events: &mut Events,
+    mut fill: impl FnMut(u64, &[u8]) -> Option<u64>,
+) -> usize {
+    events.push_received(|| {
+        let Message { id, word, bytes } = burst.next()?;
+        (id == id::TAG && (!SHORT || Spot::is_short(bytes.len()))).then_some(())?;
+        Some((fill(word, bytes)?, word, bytes.len()))
+    })
 }
 
 impl Core {
