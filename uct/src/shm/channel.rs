@@ -300,6 +300,8 @@ impl Channel {
         if self.producer.is_unprepared() {
             cold_path();
             self.producer.prepare();
+        } else {
+            self.producer.keep();
         }
     }
 

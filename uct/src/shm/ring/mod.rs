@@ -1,7 +1,7 @@
 //! A queue of records from one producer to one consumer, neither of which trusts the other.
 //!
-//! A record is a whole number of cache lines. It starts with a header and a word, and ends with
-//! its bytes, so that up to 48 bytes take one line and a payload of whole lines is aligned. The
+//! A record starts with a header and a word, and ends with its bytes. Up to 16 bytes take half a
+//! cache line. Longer records end where a line does, so that a payload of whole lines is aligned. The
 //! consumer polls the header, which is written last; the header after it is zero by then.
 //!
 //! The producer makes every decision: where to wrap, and so how much memory is in use, and when it
@@ -23,6 +23,7 @@ use ucs::Status;
 use crate::Message;
 
 pub(super) const LINE: usize = 64;
+const HALF: usize = LINE / 2;
 /// The header and the word.
 const PREFIX: usize = 16;
 /// The most bytes that a record of one line holds.
@@ -47,6 +48,10 @@ const LONGEST_HANDED: usize = 1100;
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a producer clears at once, so that the cache misses overlap.
 const CLEAR_STEP: usize = 32 * LINE;
+/// How far a processor reads ahead, how much of that an idle poll takes back, and how many polls do.
+const KEPT_MOST: usize = 32 * LINE;
+const KEEP_STEP: usize = 4 * LINE;
+const KEEPS: usize = 512;
 
 /// The memory that a ring's two ends share. It starts as zeros.
 pub(super) trait Memory {
@@ -73,6 +78,9 @@ pub(super) trait Memory {
     /// Frees the memory from `at` on, if it can. That leaves zeros.
     fn discard(&self, at: usize);
 
+    /// Starts to read these lines.
+    fn fetch(&self, _lines: Range<usize>) {}
+
     /// Starts to take these lines from the other end's cache, more of them at once than stores would.
     fn fetch_for_writing(&self, _lines: Range<usize>) {}
 
@@ -90,9 +98,23 @@ pub(super) trait Memory {
     }
 }
 
-#[inline]
+#[inline(always)]
+const fn line_start(at: usize) -> usize {
+    at & !(LINE - 1)
+}
+
+#[inline(always)]
+const fn record_end(at: usize, len: usize) -> usize {
+    match len <= HALF - PREFIX {
+        true => at + HALF,
+        false => line_start(at + PREFIX + len + LINE - 1),
+    }
+}
+
+/// The size of a record that starts where a line does.
+#[inline(always)]
 pub(super) const fn record_size(len: usize) -> usize {
-    (PREFIX + len + LINE - 1) & !(LINE - 1)
+    record_end(0, len)
 }
 
 /// What a record carries beside its bytes.
@@ -164,7 +186,7 @@ pub(super) struct Producer<M> {
     tail: usize,
     /// A record that ends below this needs no decision.
     limit: usize,
-    /// The last credit seen. Above `tail`, it means that the consumer is still in the lap before.
+    /// The line of the last credit seen. Above `tail`, it means that the consumer is still in the lap before.
     head: usize,
     size: usize,
     /// The record that reaches this offset asks for credit.
@@ -173,12 +195,15 @@ pub(super) struct Producer<M> {
     wanted: usize,
     /// Whether the ring was full since it last grew or wrapped.
     was_full: bool,
-    /// Every line from `tail` up to here starts with a zero.
+    /// Every line that starts from `tail` up to here does so with a zero.
     clean: usize,
     /// The same from the start of the memory, for the next lap.
     clean_next_lap: usize,
     /// The size of what was sent since [`prepare`](Self::prepare) last finished.
     burst: usize,
+    /// How far [`keep`](Self::keep) reaches, and how many more times.
+    kept: usize,
+    keeps: usize,
 }
 
 impl<M: Memory> Producer<M> {
@@ -196,6 +221,8 @@ impl<M: Memory> Producer<M> {
             clean: M::LAST + LINE,
             clean_next_lap: 0,
             burst: 0,
+            kept: 0,
+            keeps: 0,
         }
     }
 
@@ -219,8 +246,7 @@ impl<M: Memory> Producer<M> {
     /// Appends a record if that takes no decision, which is the common case.
     #[inline(always)]
     pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
-        let end = self.tail + record_size(first.len() + second.len());
-        if end >= self.limit {
+        if record_end(self.tail, first.len() + second.len()) >= self.limit {
             return false;
         }
         self.publish(label, 0, first, second);
@@ -235,7 +261,8 @@ impl<M: Memory> Producer<M> {
         second: &[u8],
         budget: &mut Budget,
     ) -> Result<bool, Status> {
-        let size = record_size(first.len() + second.len());
+        let len = first.len() + second.len();
+        let size = record_size(len);
         if !self.make_room(size, budget)? {
             self.wanted = size;
             self.limit = 0;
@@ -246,14 +273,14 @@ impl<M: Memory> Producer<M> {
         }
 
         let wrap_at = self.at_lap_end().then(|| {
-            self.clean = mem::take(&mut self.clean_next_lap);
+            self.clean = mem::take(&mut self.clean_next_lap).max(LINE);
             mem::take(&mut self.tail)
         });
         self.limit = 0;
-        let mut flags = 0;
-        if wrap_at.is_some() || self.tail + size >= self.credit_due {
+        let (mut flags, end) = (0, record_end(self.tail, len));
+        if wrap_at.is_some() || end >= self.credit_due {
             flags = WANTS_CREDIT;
-            self.credit_due = self.tail + size + self.size / 4;
+            self.credit_due = line_start(end) + self.size / 4;
         }
         self.publish(label, flags, first, second);
         if let Some(at) = wrap_at {
@@ -274,15 +301,18 @@ impl<M: Memory> Producer<M> {
         let len = first.len() + second.len();
         let at = self.tail;
         // One check, which lets the compiler drop the memory's own.
-        assert!(len <= M::MAX_BYTES && at <= M::LAST - record_size(len));
-        let end = at + record_size(len);
+        assert!(len <= M::MAX_BYTES && at < M::LAST);
+        let end = record_end(at, len);
         let (kind, word) = match label {
             Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
             Label::Body => (BODY, 0),
         };
         self.tail = end;
         self.burst += end - at;
-        if end >= self.clean {
+        let ends_line = end.is_multiple_of(LINE);
+        if !ends_line {
+            self.memory.store(end, 0, Relaxed);
+        } else if end >= self.clean {
             // Another long record would only overwrite lines that were cleared ahead.
             let mut step = CLEAR_STEP;
             if len >= LONG {
@@ -299,8 +329,8 @@ impl<M: Memory> Producer<M> {
         self.memory
             .store(at, kind | flags | (len as u64) << 32, Release);
         // The reader of a run is behind, and finds its lines sooner there.
-        if len <= INLINE && self.burst > 2 * LINE {
-            self.memory.demote(at..at + LINE);
+        if len <= INLINE && ends_line && self.burst > 2 * LINE {
+            self.memory.demote(at..at + 1);
         }
     }
 
@@ -308,7 +338,7 @@ impl<M: Memory> Producer<M> {
     /// sooner. That delays the writer, so it suits only a lone record of moderate size.
     #[inline(always)]
     pub fn hand_over(&self, len: usize) {
-        if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst == record_size(len) {
+        if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst <= record_size(len) + HALF {
             self.memory.demote(self.tail - self.burst + LINE..self.tail);
         }
     }
@@ -323,7 +353,8 @@ impl<M: Memory> Producer<M> {
     /// That takes them out of the consumer's cache, which is most of what a send waits for.
     #[inline(never)]
     pub fn prepare(&mut self) {
-        let wanted = self.burst.min(PREPARE_MOST) + LINE;
+        let wanted = self.burst.min(PREPARE_MOST).next_multiple_of(LINE) + LINE;
+        let far = self.tail.next_multiple_of(LINE) + wanted;
         if !self.fits(wanted) && self.read_credit().is_err() {
             // A send will report it.
             self.burst = 0;
@@ -332,17 +363,32 @@ impl<M: Memory> Producer<M> {
         let (clean, goal) = if self.at_lap_end() {
             (&mut self.clean_next_lap, wanted.min(self.head))
         } else if self.head > self.tail {
-            (&mut self.clean, self.head.min(self.tail + wanted))
+            (&mut self.clean, self.head.min(far))
         } else {
             let lap_end = self.size + wanted.min(record_size(M::MAX_BYTES));
-            (&mut self.clean, lap_end.min(self.tail + wanted))
+            (&mut self.clean, lap_end.min(far))
         };
         let stop = goal.min(*clean + CLEAR_STEP);
         if *clean < stop {
             self.memory.clear(mem::replace(clean, stop)..stop);
         }
         if stop == goal {
-            self.burst = 0;
+            (self.burst, self.kept) = (0, wanted.min(KEPT_MOST));
+            self.keeps = if wanted > LONG { KEEPS } else { 0 };
+        }
+    }
+
+    /// Uses later idle moments to take the first of those lines again. A consumer that reads the
+    /// record before them takes them too, as its processor reads ahead.
+    #[inline(always)]
+    pub fn keep(&mut self) {
+        if self.keeps > 0 {
+            self.keeps -= 1;
+            let next = if self.at_lap_end() { 0 } else { self.tail };
+            // The consumer polls the first pair of lines.
+            let offset = 2 * LINE + self.keeps * KEEP_STEP % KEPT_MOST;
+            let lines = next + offset..next + self.kept.min(offset + KEEP_STEP);
+            self.memory.fetch_for_writing(lines);
         }
     }
 
@@ -353,20 +399,20 @@ impl<M: Memory> Producer<M> {
     /// Whether there is room for a record and the header after it.
     fn fits(&self, size: usize) -> bool {
         if self.head > self.tail {
-            self.tail + size < self.head
+            self.tail.next_multiple_of(LINE) + size < self.head
         } else {
             self.tail < self.size || size < self.head
         }
     }
 
-    fn read_credit(&mut self) -> Result<(), Status> {
+    fn read_credit(&mut self) -> Result<usize, Status> {
         // Pairs with the store in `Consumer::return_credit`.
         let credit = self.memory.load_credit(Acquire);
-        if credit > M::LAST as u64 || !credit.is_multiple_of(LINE as u64) {
+        if credit > M::LAST as u64 || !credit.is_multiple_of(HALF as u64) {
             return Err(Status::Protocol);
         }
-        self.head = credit as usize;
-        Ok(())
+        self.head = line_start(credit as usize);
+        Ok(credit as usize)
     }
 
     fn make_room(&mut self, size: usize, budget: &mut Budget) -> Result<bool, Status> {
@@ -407,7 +453,7 @@ impl<M: Memory> Producer<M> {
 
     /// Returns to the starting size, if the consumer has given everything back.
     pub fn shrink(&mut self, budget: &mut Budget) {
-        if self.growth() > 0 && self.read_credit().is_ok() && self.head == self.tail {
+        if self.growth() > 0 && self.read_credit() == Ok(self.tail) {
             budget.refund(self.growth());
             self.memory.discard(M::MIN_SIZE);
             self.size = M::MIN_SIZE;
@@ -463,10 +509,12 @@ impl<M: Memory> Consumer<M> {
         }
         if header == WRAP {
             self.lap_end = mem::take(&mut self.head);
+            // Or the bytes would wait for the header, which has waited for this one.
+            self.memory.fetch(LINE..LONG + LONG);
             header = self.memory.load(0, Acquire);
         }
         let len = (header >> 32) as usize;
-        let end = self.head + record_size(len);
+        let end = record_end(self.head, len);
         if len > M::MAX_BYTES || end > M::LAST {
             return Err(Status::Protocol);
         }
@@ -502,7 +550,8 @@ impl<M: Memory> Consumer<M> {
         let (size, wanted) = (record_size(len.into()), MESSAGE | u64::from(len) << 32);
         let last = (M::LAST - size).min(self.head + (most - 1) * size);
         let mut end = self.head;
-        while end <= last && self.memory.load(end, Acquire) & !ID == wanted {
+        let is_even = size == HALF || end.is_multiple_of(LINE);
+        while is_even && end <= last && self.memory.load(end, Acquire) & !ID == wanted {
             end += size;
         }
         (self.memory.read(self.head..end), len)
@@ -522,11 +571,12 @@ impl<M: Memory> Consumer<M> {
 
     /// Writes to every line that the next credit gives back.
     pub fn scrub(&self) {
+        let (first, end) = (line_start(self.credit), line_start(self.head));
         if self.credit <= self.head {
-            self.memory.clear(self.credit..self.head);
+            self.memory.clear(first..end);
         } else {
-            self.memory.clear(self.credit..self.lap_end);
-            self.memory.clear(0..self.head);
+            self.memory.clear(first..self.lap_end);
+            self.memory.clear(0..end);
         }
     }
 

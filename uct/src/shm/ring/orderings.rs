@@ -6,8 +6,8 @@ use loom::thread;
 
 use super::*;
 
-struct Line {
-    /// A header, or payload in a record's later lines.
+struct Half {
+    /// A header, or payload in a record's later halves.
     first: AtomicU64,
     second: AtomicU64,
     /// Loom reports a race if payload is read and written with nothing between to order the two.
@@ -16,27 +16,27 @@ struct Line {
 
 /// A ring of four to eight lines. Of a payload it keeps only what lands on a header's place.
 #[derive(Clone)]
-struct Modelled(Arc<(Vec<Line>, AtomicU64)>);
+struct Modelled(Arc<(Vec<Half>, AtomicU64)>);
 
 impl Modelled {
     fn new() -> Self {
-        let line = |_| Line {
+        let half = |_| Half {
             first: AtomicU64::new(0),
             second: AtomicU64::new(0),
             payload: UnsafeCell::new(()),
         };
-        let lines = (0..=Self::LAST / LINE).map(line).collect();
-        Self(Arc::new((lines, AtomicU64::new(0))))
+        let halves = (0..=Self::LAST / HALF).map(half).collect();
+        Self(Arc::new((halves, AtomicU64::new(0))))
     }
 
-    fn line(&self, at: usize) -> &Line {
-        &self.0.0[at / LINE]
+    fn half(&self, at: usize) -> &Half {
+        &self.0.0[at / HALF]
     }
 
     fn word(&self, at: usize) -> &AtomicU64 {
-        match at % LINE {
-            0 => &self.line(at).first,
-            _ => &self.line(at).second,
+        match at % HALF {
+            0 => &self.half(at).first,
+            _ => &self.half(at).second,
         }
     }
 }
@@ -57,7 +57,7 @@ impl Memory for Modelled {
     }
 
     fn read(&self, range: Range<usize>) -> Vec<u8> {
-        self.line(range.start).payload.with(|_| ());
+        self.half(range.start).payload.with(|_| ());
         match range.len() {
             LINE => vec![self.load(range.start, Relaxed) as u8; LINE],
             len => vec![0; len],
@@ -66,10 +66,12 @@ impl Memory for Modelled {
 
     fn write(&self, at: usize, bytes: &[u8]) {
         if !bytes.is_empty() {
-            self.line(at).payload.with_mut(|_| ());
+            self.half(at).payload.with_mut(|_| ());
         }
         if bytes.len() == LINE {
-            self.store(at, bytes[0].into(), Relaxed);
+            for at in [at, at + HALF] {
+                self.store(at, bytes[0].into(), Relaxed);
+            }
         }
     }
 
@@ -143,4 +145,9 @@ fn clearing_lines_spares_records() {
 #[test]
 fn a_ring_grows_under_its_consumer() {
     check(&[LINE, LINE, LINE, 8], 1 << 10, false);
+}
+
+#[test]
+fn half_a_line_of_credit_spares_the_other_half() {
+    check(&[8, LINE, LINE, 8, 8], 0, true);
 }

@@ -88,7 +88,7 @@ impl Rig {
     fn push(&mut self, len: usize) -> Result<bool, Status> {
         self.count += 1;
         let (id, word) = (self.count as u8, !self.count);
-        let label = [Label::Message { id, word }, Label::Body][usize::from(id % 2)];
+        let label = [Label::Message { id, word }, Label::Body][usize::from(id % 5 == 0)];
         // Never zero, so that a stale byte would pass for a header.
         let bytes: Vec<u8> = (0..len).map(|at| (at as u8).wrapping_add(id) | 1).collect();
         let (first, second) = bytes.split_at(len / 3);
@@ -104,6 +104,15 @@ impl Rig {
         assert_eq!(record, self.model.pop_front());
         let end = self.consumer.head;
         self.lent.extend(record.map(|(_, bytes)| (end, bytes)));
+    }
+
+    fn pop_burst(&mut self) {
+        let (records, len) = self.consumer.burst(4);
+        for Message { id, word, bytes } in Burst::new(&records, len) {
+            let record = (Label::Message { id, word }, bytes.to_vec());
+            assert_eq!(Some(record), self.model.pop_front());
+        }
+        self.consumer.skip(records.len());
     }
 
     fn return_credit(&mut self, scrub: bool) {
@@ -131,7 +140,7 @@ impl Rig {
 }
 
 fn lengths() -> impl Strategy<Value = usize> + Clone {
-    prop_oneof![0..=INLINE + 1, 0..=Plain::MAX_BYTES, Just(Plain::MAX_BYTES)]
+    prop_oneof![0..=HALF - PREFIX, 0..=INLINE + 1, 0..=Plain::MAX_BYTES, Just(Plain::MAX_BYTES)]
 }
 
 proptest! {
@@ -150,7 +159,8 @@ proptest! {
         for (step, len) in steps {
             match step {
                 0..=5 => _ = rig.push(len).unwrap(),
-                6..=9 => rig.pop(),
+                6..=8 => rig.pop(),
+                9 => rig.pop_burst(),
                 10 | 11 => rig.return_credit(step == 10),
                 12 => rig.producer.prepare(),
                 13 => rig.producer.shrink(&mut rig.budget),
@@ -182,10 +192,10 @@ proptest! {
     }
 
     #[test]
-    fn no_credit_leads_the_producer_astray(steps in vec((0..200u64, lengths()), 1..200)) {
+    fn no_credit_leads_the_producer_astray(steps in vec((0..400u64, lengths()), 1..200)) {
         let mut rig = Rig::new(1 << 20);
         for (credit, len) in steps {
-            rig.memory.credit.set(credit * 32);
+            rig.memory.credit.set(credit * 16);
             assert!(matches!(rig.push(len), Ok(_) | Err(Status::Protocol)));
             rig.producer.prepare();
         }
