@@ -57,7 +57,14 @@ pub fn message(
         return Ok(Code::OK.into());
     }
     cold_path();
-    Ok(message_by_request(ep, operation, buffer, params, sent.is_some(), post))
+    Ok(message_by_request(
+        ep,
+        operation,
+        buffer,
+        params,
+        sent.is_some(),
+        post,
+    ))
 }
 
 #[inline(never)]
@@ -121,7 +128,12 @@ pub fn postpone(
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
     let id = post(&mut *worker.idle_engine()?, range, header as u64)?;
     let marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
-    let request = Request::new(worker, (Kind::TagReceive, marks), Some(id), params.callback());
+    let request = Request::new(
+        worker,
+        (Kind::TagReceive, marks),
+        Some(id),
+        params.callback(),
+    );
     // SAFETY: the header is the pool's first, as `post` runs none of the program's code, or by the
     // contract unused storage.
     unsafe {

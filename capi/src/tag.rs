@@ -126,7 +126,8 @@ extern "C" fn ucp_tag_recv_nbx(
     let post = |engine: &mut Engine, range, cookie| unsafe {
         engine.tag_recv_later(tag, mask, range, cookie)
     };
-    postpone(worker, (buffer, count), params, post).unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
+    postpone(worker, (buffer, count), params, post)
+        .unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
 }
 
 /// With the caller's convention, so that the call is a jump.

@@ -278,7 +278,11 @@ impl Channel {
     pub fn arrival(&self) -> Option<Arrival> {
         // Looked at first, as a shuttle may go before it.
         let in_ring = (!self.consumer.is_empty()).then_some(Arrival::Ring);
-        (self.shuttles.due(self.consumer.place()).map(Arrival::Shuttle)).or(in_ring)
+        (self
+            .shuttles
+            .due(self.consumer.place())
+            .map(Arrival::Shuttle))
+        .or(in_ring)
     }
 
     /// Whether nothing has arrived.
@@ -372,7 +376,12 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn receive_many(&mut self, mut next: Arrival, sink: &mut dyn Sink, lending: &mut bool) -> usize {
+    fn receive_many(
+        &mut self,
+        mut next: Arrival,
+        sink: &mut dyn Sink,
+        lending: &mut bool,
+    ) -> usize {
         let (mut records, mut lent) = (0, false);
         self.pauses = 0;
         loop {

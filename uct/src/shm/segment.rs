@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
-use super::hints::{demote, prefetch, prefetch_for_writing};
+use super::hints::{demote, prefetch_for_writing};
 use super::ring::{INLINE, LINE, Memory};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
@@ -281,11 +281,6 @@ impl Memory for Ring {
         for [word, ..] in lines {
             word.store(0, Ordering::Relaxed);
         }
-    }
-
-    #[inline(always)]
-    fn fetch(&self, lines: Range<usize>) {
-        self.hint(lines, prefetch);
     }
 
     #[inline(always)]

@@ -78,9 +78,6 @@ pub(super) trait Memory {
     /// Frees the memory from `at` on, if it can. That leaves zeros.
     fn discard(&self, at: usize);
 
-    /// Starts to read these lines.
-    fn fetch(&self, _lines: Range<usize>) {}
-
     /// Starts to take these lines from the other end's cache, more of them at once than stores would.
     fn fetch_for_writing(&self, _lines: Range<usize>) {}
 
@@ -309,16 +306,15 @@ impl<M: Memory> Producer<M> {
         };
         self.tail = end;
         self.burst += end - at;
+        if len >= LONG {
+            self.memory.fetch_for_writing(at..end + LINE);
+        }
         let ends_line = end.is_multiple_of(LINE);
         if !ends_line {
             self.memory.store(end, 0, Relaxed);
         } else if end >= self.clean {
             // Another long record would only overwrite lines that were cleared ahead.
-            let mut step = CLEAR_STEP;
-            if len >= LONG {
-                self.memory.fetch_for_writing(at..end + LINE);
-                step = 0;
-            }
+            let step = if len >= LONG { 0 } else { CLEAR_STEP };
             self.clean = (end + step).min(self.limit).max(end + LINE);
             self.memory.clear(end..self.clean);
         }
@@ -374,7 +370,8 @@ impl<M: Memory> Producer<M> {
         }
         if stop == goal {
             (self.burst, self.kept) = (0, wanted.min(KEPT_MOST));
-            self.keeps = if wanted > LONG { KEEPS } else { 0 };
+            let is_worth_keeping = (LONG..M::MIN_SIZE).contains(&wanted);
+            self.keeps = if is_worth_keeping { KEEPS } else { 0 };
         }
     }
 
@@ -509,8 +506,6 @@ impl<M: Memory> Consumer<M> {
         }
         if header == WRAP {
             self.lap_end = mem::take(&mut self.head);
-            // Or the bytes would wait for the header, which has waited for this one.
-            self.memory.fetch(LINE..LONG + LONG);
             header = self.memory.load(0, Acquire);
         }
         let len = (header >> 32) as usize;

@@ -140,7 +140,12 @@ impl Rig {
 }
 
 fn lengths() -> impl Strategy<Value = usize> + Clone {
-    prop_oneof![0..=HALF - PREFIX, 0..=INLINE + 1, 0..=Plain::MAX_BYTES, Just(Plain::MAX_BYTES)]
+    prop_oneof![
+        0..=HALF - PREFIX,
+        0..=INLINE + 1,
+        0..=Plain::MAX_BYTES,
+        Just(Plain::MAX_BYTES)
+    ]
 }
 
 proptest! {
