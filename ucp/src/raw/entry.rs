@@ -69,6 +69,7 @@ impl Engine {
     }
 
     /// Sends a tagged message, and completes only once it has been matched.
+    #[inline(always)]
     pub unsafe fn tag_send_sync(
         &mut self,
         to: EndpointId,

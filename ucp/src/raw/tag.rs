@@ -15,8 +15,8 @@ use super::request::{Op, Receive, Request, Step};
 use super::wire::{self, id};
 use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 
-/// The requests in one `MATCHED`, which then fills one cache line.
-const MATCHED_AT_ONCE: usize = 7;
+/// The requests in one `MATCHED`, which then fills two cache lines.
+const MATCHED_AT_ONCE: usize = 15;
 
 impl Engine {
     /// Shelves a receive, if it is a plain one and no message waits for it.

@@ -168,7 +168,7 @@ impl Line {
     }
 }
 
-/// Copies without a call, up to [`INLINE`] bytes.
+/// Copies without a call, up to twice [`INLINE`] bytes.
 ///
 /// # Safety
 /// `to` must be writable for all of `bytes`, and apart from them.
@@ -183,8 +183,11 @@ unsafe fn copy(bytes: &[u8], to: *mut u8) {
     if (8..=16).contains(&len) {
         part(0, 8);
         part(len - 8, 8);
-    } else if len > INLINE {
+    } else if len > 2 * INLINE {
         part(0, len);
+    } else if len > INLINE {
+        part(0, INLINE);
+        part(len - INLINE, INLINE);
     } else if len > 16 {
         part(0, 16);
         part(len / 2 - 8, 16);
@@ -226,10 +229,9 @@ impl Ring {
 
     #[inline(always)]
     fn hint(&self, lines: Range<usize>, hint: impl Fn(*const u8)) {
-        let mut at = lines.start;
-        while at < lines.end {
-            hint(self.start.as_ptr().wrapping_add(at));
-            at += LINE;
+        let first = self.start.as_ptr().wrapping_add(lines.start);
+        for line in 0..lines.len().div_ceil(LINE) {
+            hint(first.wrapping_add(line * LINE));
         }
     }
 
