@@ -12,7 +12,7 @@ use ucs::Status;
 use super::backoff::Backoff;
 use super::doorbell::Doorbell;
 use super::hints::prefetch;
-use super::ring::{Budget, Burst, Consumer, LINE, LONG, Label, Memory, Producer, record_size};
+use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
 use super::segment::{Ring, Segment, Signals};
 use super::shuttle::Shuttles;
 use super::socket::Packet;
@@ -25,9 +25,10 @@ const CHUNK: usize = 8 << 10;
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
 const BURST: usize = 32;
-/// The time between a send by a shuttle and the first look for its answer. It is less than any
-/// round trip.
+/// The time between a send by a shuttle and the first look for its answer. An earlier look takes
+/// the line from the peer that is about to write it. AMD's cores pass a line on sooner.
 const ANSWER_DELAY: Duration = Duration::from_nanos(75);
+const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
@@ -129,7 +130,11 @@ impl Channel {
             last_flow: Flow::Continue,
             streak: 0,
             unbroken: 0,
-            answer_pauses: pauses_in(ANSWER_DELAY),
+            answer_pauses: pauses_in(if *IS_AMD {
+                AMD_ANSWER_DELAY
+            } else {
+                ANSWER_DELAY
+            }),
             stream_pauses: pauses_in(STREAM_DELAY),
             exchange_pauses: pauses_in(EXCHANGE_WAIT),
             exchanges: Backoff::default(),
@@ -464,7 +469,7 @@ impl Channel {
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
             // What is lent may never be read. A Xeon's copy does as well by itself.
-            if bytes.len() >= LONG && self.last_flow != Flow::Borrow && *IS_AMD {
+            if bytes.len() > INLINE && self.last_flow != Flow::Borrow && *IS_AMD {
                 (bytes.iter().step_by(LINE)).for_each(|byte| prefetch(byte));
             }
             self.last_flow = match label {

@@ -42,7 +42,7 @@ const ID: u64 = 0xff << 8;
 /// Beside the copy of a longer message, a burst saves nothing.
 const LONGEST_IN_BURST: u64 = 4200;
 /// From this length, a record's lines are worth fetching together.
-pub(super) const LONG: usize = 384;
+const LONG: usize = 384;
 const LONGEST_HANDED: usize = 1100;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
@@ -234,10 +234,11 @@ impl<M: Memory> Producer<M> {
         (self.limit != 0).then_some(self.tail)
     }
 
-    /// Starts to fetch the line that the consumer polls, as a record is about to follow.
+    /// Starts to fetch the line that the consumer polls, and those that polling takes along, as a
+    /// record is about to follow.
     #[inline(always)]
     pub fn expect_push(&self) {
-        self.memory.fetch_for_writing(self.tail..self.tail + LINE);
+        (self.memory).fetch_for_writing(self.tail..self.tail + 3 * LINE);
     }
 
     /// Appends a record if that takes no decision, which is the common case.
