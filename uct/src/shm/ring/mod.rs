@@ -46,8 +46,9 @@ const LONG: usize = 384;
 const LONGEST_HANDED: usize = 1100;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
-/// How much a producer clears at once, so that the cache misses overlap.
+/// How much a send and an idle poll clear at once, so that the cache misses overlap.
 const CLEAR_STEP: usize = 32 * LINE;
+const PREPARE_STEP: usize = 128 * LINE;
 /// How far a processor reads ahead, how much of that an idle poll takes back, and how many polls do.
 const KEPT_MOST: usize = 32 * LINE;
 const KEEP_STEP: usize = 4 * LINE;
@@ -190,8 +191,8 @@ pub(super) struct Producer<M> {
     credit_due: usize,
     /// The size of a record that found no room, until one as large does.
     wanted: usize,
-    /// Whether the ring was full since it last grew or wrapped.
-    was_full: bool,
+    /// Whether the ring has been too small since it last grew or wrapped.
+    is_cramped: bool,
     /// Every line that starts from `tail` up to here does so with a zero.
     clean: usize,
     /// The same from the start of the memory, for the next lap.
@@ -214,7 +215,7 @@ impl<M: Memory> Producer<M> {
             size: M::MIN_SIZE,
             credit_due: M::MIN_SIZE / 4,
             wanted: 0,
-            was_full: false,
+            is_cramped: false,
             clean: M::LAST + LINE,
             clean_next_lap: 0,
             burst: 0,
@@ -284,7 +285,7 @@ impl<M: Memory> Producer<M> {
         if let Some(at) = wrap_at {
             // After the record, so that the consumer never sees the last lap's first header.
             self.memory.store(at, WRAP, Release);
-            self.was_full = false;
+            self.is_cramped = false;
         }
 
         self.limit = self.size.min(self.credit_due);
@@ -331,10 +332,12 @@ impl<M: Memory> Producer<M> {
         }
     }
 
-    /// Moves the later lines of the record that was just appended to where an idle reader finds them
-    /// sooner. That delays the writer, so it suits only a lone record of moderate size.
+    /// Follows a reply. Moves its later lines to where an idle reader finds them sooner. That delays
+    /// the writer, so it suits only a lone record of moderate size.
     #[inline(always)]
-    pub fn hand_over(&self, len: usize) {
+    pub fn hand_over(&mut self, len: usize) {
+        // A wrap costs the reader one more miss, which should not come with every few replies.
+        self.is_cramped |= record_size(len) > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE;
         if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst <= record_size(len) + HALF {
             self.memory.demote(self.tail - self.burst + LINE..self.tail);
         }
@@ -365,7 +368,7 @@ impl<M: Memory> Producer<M> {
             let lap_end = self.size + wanted.min(record_size(M::MAX_BYTES));
             (&mut self.clean, lap_end.min(far))
         };
-        let stop = goal.min(*clean + CLEAR_STEP);
+        let stop = goal.min(*clean + PREPARE_STEP);
         if *clean < stop {
             self.memory.clear(mem::replace(clean, stop)..stop);
         }
@@ -416,11 +419,11 @@ impl<M: Memory> Producer<M> {
     fn make_room(&mut self, size: usize, budget: &mut Budget) -> Result<bool, Status> {
         if !self.fits(size) {
             self.read_credit()?;
-            self.was_full |= !self.fits(size);
+            self.is_cramped |= !self.fits(size);
         }
-        if self.was_full && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size) {
+        if self.is_cramped && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size) {
             self.size *= 2;
-            self.was_full = false;
+            self.is_cramped = false;
         }
         Ok(self.fits(size))
     }
