@@ -302,11 +302,12 @@ impl Request {
 
     #[inline(always)]
     fn release_locked(&self) {
+        let (pool, header) = (&self.worker().pool, self.header());
         let is_ours = !self.is(Marks::RELEASED | Marks::EXTERNAL);
         self.marks.update(|marks| marks | Marks::RELEASED);
         if is_ours && self.status() != Code::IN_PROGRESS {
             // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
-            unsafe { self.worker().pool.put(self.header()) };
+            unsafe { pool.put(header) };
         }
     }
 

@@ -13,7 +13,7 @@ use super::accept::{self, Acceptor, Caller};
 use super::channel::Channel;
 use super::doorbell::Doorbell;
 use super::links::Links;
-use super::ring::{INLINE, Label, Memory};
+use super::ring::{INLINE, Label, Memory, PAIRED};
 use super::segment::{Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
@@ -154,13 +154,22 @@ impl Shm {
         if bytes.len() > Ring::MAX_BYTES {
             return Err(Status::ExceedsLimit);
         }
-        if let Some(channel) = self.links.channels.get_mut(link)
-            && channel.push_whole(id, word, &[], bytes)
-        {
-            channel.announce();
+        if self.send_quickly(link, id, word, bytes) {
             return Ok(Sent::Done);
         }
         Ok(self.send(link, id, word, &[], bytes)?.0)
+    }
+
+    #[inline(always)]
+    fn send_quickly(&mut self, link: Link, id: u8, word: u64, bytes: &[u8]) -> bool {
+        let Some(channel) = self.links.channels.get_mut(link) else {
+            return false;
+        };
+        let is_sent = channel.push_whole(id, word, &[], bytes);
+        if is_sent {
+            channel.announce();
+        }
+        is_sent
     }
 }
 
@@ -268,12 +277,13 @@ impl Iface for Shm {
         payload: &[u8],
     ) -> Result<Sent, Status> {
         self.links.turns.sent(link);
-        // Longer ones need a call to copy them, which would cost these some registers.
-        if payload.len() <= INLINE
-            && let Some(channel) = self.links.channels.get_mut(link)
-            && channel.push_whole(id, word, &[], payload)
-        {
-            channel.announce();
+        // Each size of record gets its own code. Longer ones need a call to copy them, which would
+        // cost these some registers.
+        let is_sent = match payload.len() {
+            ..=PAIRED => self.send_quickly(link, id, word, payload),
+            len => len <= INLINE && self.send_quickly(link, id, word, payload),
+        };
+        if is_sent {
             return Ok(Sent::Done);
         }
         self.send_whole(link, id, word, payload)

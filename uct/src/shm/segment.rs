@@ -222,7 +222,7 @@ impl Ring {
 
     #[inline(always)]
     fn locate(&self, at: usize, len: usize) -> *mut u8 {
-        assert!(len <= RING_LEN && at <= RING_LEN - len);
+        assert!(at.checked_add(len).is_some_and(|end| end <= RING_LEN));
         // SAFETY: the offset is inside the ring.
         unsafe { self.start.as_ptr().add(at) }
     }

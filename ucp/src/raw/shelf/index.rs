@@ -3,6 +3,7 @@
 //! A bucket chains its places from the oldest on. A general hash map would cost several times as much.
 
 use std::hint::cold_path;
+use std::ops::Range;
 
 use super::Place;
 
@@ -49,16 +50,17 @@ impl Index {
         self.len
     }
 
-    /// Adds the receives in these slots as the youngest, up to one whose mask differs from the
-    /// others'. Returns how many.
+    /// Adds the receives with these counts as the youngest, up to one whose mask differs from the
+    /// others'. Returns that one's count, or the end.
     #[inline(always)]
-    pub fn extend(&mut self, places: &mut [Place], slots: impl Iterator<Item = usize>) -> usize {
-        let (mut slots, buckets) = (slots.peekable(), &mut self.buckets[..]);
-        if let (0, Some(&first)) = (self.len, slots.peek()) {
-            self.mask = places[first].pattern.mask;
+    pub fn extend(&mut self, places: &mut [Place], counts: Range<usize>) -> usize {
+        let (last_slot, buckets) = (places.len() - 1, &mut self.buckets[..]);
+        if self.len == 0 {
+            self.mask = places[counts.start & last_slot].pattern.mask;
         }
-        let (mask, mut count) = (self.mask, 0);
-        for slot in slots {
+        let (mask, mut count) = (self.mask, counts.start);
+        while count < counts.end {
+            let slot = count & last_slot;
             let place = &mut places[slot];
             if place.pattern.mask != mask {
                 break;
@@ -72,7 +74,7 @@ impl Index {
             bucket.last = Next(slot as u16);
             count += 1;
         }
-        self.len += count;
+        self.len += count - counts.start;
         count
     }
 

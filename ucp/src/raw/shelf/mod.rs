@@ -204,9 +204,8 @@ impl Shelf {
 
     #[inline(never)]
     fn index_the_rest(&mut self) {
-        let (first, last_slot) = (self.indexed.max(self.head), self.slot(usize::MAX));
-        let slots = (first..self.tail).map(|count| count & last_slot);
-        self.indexed = first + self.index.extend(&mut self.places, slots);
+        let rest = self.indexed.max(self.head)..self.tail;
+        self.indexed = self.index.extend(&mut self.places, rest);
     }
 
     /// Passes all the holes at once, when nothing else is left among them.

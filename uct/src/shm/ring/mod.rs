@@ -26,7 +26,8 @@ pub(super) const LINE: usize = 64;
 const HALF: usize = LINE / 2;
 /// The header and the word.
 const PREFIX: usize = 16;
-/// The most bytes that a record of one line holds.
+/// The most bytes that a record of half a line holds, and of one line.
+pub(super) const PAIRED: usize = HALF - PREFIX;
 pub(super) const INLINE: usize = LINE - PREFIX;
 
 // A header holds a kind and a flag in its first byte, the id in its second, and the length in its
@@ -103,7 +104,7 @@ const fn line_start(at: usize) -> usize {
 
 #[inline(always)]
 const fn record_end(at: usize, len: usize) -> usize {
-    match len <= HALF - PREFIX {
+    match len <= PAIRED {
         true => at + HALF,
         false => line_start(at + PREFIX + len + LINE - 1),
     }
@@ -421,7 +422,8 @@ impl<M: Memory> Producer<M> {
             self.read_credit()?;
             self.is_cramped |= !self.fits(size);
         }
-        if self.is_cramped && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size) {
+        if self.is_cramped && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size)
+        {
             self.size *= 2;
             self.is_cramped = false;
         }

@@ -141,7 +141,7 @@ impl Rig {
 
 fn lengths() -> impl Strategy<Value = usize> + Clone {
     prop_oneof![
-        0..=HALF - PREFIX,
+        0..=PAIRED,
         0..=INLINE + 1,
         0..=Plain::MAX_BYTES,
         Just(Plain::MAX_BYTES)
