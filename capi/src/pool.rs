@@ -55,8 +55,8 @@ pub struct UserArea {
 }
 
 pub struct Pool {
-    /// The slot that the next operation names as its cookie. It leaves the pool only if that
-    /// operation turns out to need a request.
+    /// The cookie for an operation that may end at once. It leaves the pool only if that operation
+    /// turns out to need a request.
     spare: Cell<*mut Header>,
     free: Cell<*mut Header>,
     chunks: RefCell<Vec<NonNull<u8>>>,

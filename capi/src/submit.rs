@@ -30,15 +30,16 @@ impl Buffer {
 
 /// Sends the commonest messages by `now`, with no thought of a request.
 #[inline(always)]
-pub fn at_once(
+fn at_once(
     worker: &Worker,
     buffer: (Buffer, usize),
     params: Params,
     now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
 ) -> Option<Sent> {
     let Iov { address, len } = plain_range(worker, buffer, params, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+    (len.cast_signed() > 0).then_some(())?;
     // SAFETY: by the contract, the buffer is readable, and it is host memory.
-    let bytes = (len > 0).then(|| unsafe { slice::from_raw_parts(address as *const u8, len) })?;
+    let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
     now(&mut *worker.idle_engine()?, bytes)
 }
 

@@ -10,6 +10,7 @@ use crate::harness::*;
 
 on_every_route!(random_operations_agree_with_a_list_model);
 on_routes!([shm = Shm] deep_queues_match_in_any_order, receives_of_one_mask_agree_with_a_list_model,
+    windows_of_one_length_agree_with_a_list_model,
     short_messages_keep_their_order_and_outlive_their_endpoint);
 
 type Transfer = Request<External<Unaligned>>;
@@ -81,12 +82,17 @@ impl Model {
     }
 
     fn send(&mut self) {
-        let (tag, seed) = (self.tag(), self.rng.u64(..));
+        let (tag, is_sync) = (self.tag(), self.rng.u8(..8) == 0);
         let len = random_size(&mut self.rng, self.max_shift);
+        self.send_as(tag, len, is_sync);
+    }
+
+    fn send_as(&mut self, tag: u64, len: usize, is_sync: bool) {
+        let seed = self.rng.u64(..);
         let buffer = Unaligned::buffer(&pattern(seed, len), self.rng.usize(..64));
-        self.sends.push(match self.rng.u8(..8) {
-            0 => self.pair.ab.send_sync(tag, buffer).start(),
-            _ => self.pair.ab.send(tag, buffer).start(),
+        self.sends.push(match is_sync {
+            true => self.pair.ab.send_sync(tag, buffer).start(),
+            false => self.pair.ab.send(tag, buffer).start(),
         });
         self.arrived.set(false);
         let message = Message { tag, len, seed };
@@ -241,6 +247,25 @@ fn receives_of_one_mask_agree_with_a_list_model(route: Route) {
             if model.rng.u8(..8) == 0 {
                 model.check_matches();
             }
+        }
+        model.finish();
+    }
+}
+
+/// Such messages arrive in bursts. Random tags collide in the shelf's index, and some repeat.
+fn windows_of_one_length_agree_with_a_list_model(route: Route) {
+    for (seed, len) in (0..).zip([0, 8, 16, 17, 48, 100]) {
+        let mut model = Model::new(Pair::new(route), seed, 7);
+        for _ in 0..60 {
+            let rng = &mut model.rng;
+            let pool: Vec<u64> = (0..rng.usize(1..200)).map(|_| rng.u64(..)).collect();
+            let count = rng.usize(1..300);
+            let mut tags: Vec<u64> = (0..count).map(|_| pool[rng.usize(..pool.len())]).collect();
+            tags.iter().for_each(|&tag| model.receive(tag, !0, false));
+            let in_order = [0, count / 2, count][model.rng.usize(..3)];
+            model.rng.shuffle(&mut tags[in_order..]);
+            tags.iter().for_each(|&tag| model.send_as(tag, len, false));
+            model.check_matches();
         }
         model.finish();
     }

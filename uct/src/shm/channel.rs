@@ -177,8 +177,10 @@ impl Channel {
         let is_reply = mem::take(&mut self.streak) > 0;
         self.answered = true;
         let pushed = self.producer.push_quickly(label, first, second);
-        if pushed && is_reply {
-            self.producer.hand_over(first.len() + second.len());
+        match (is_reply, pushed) {
+            (true, true) => self.producer.hand_over(first.len() + second.len()),
+            (true, false) => self.producer.expect_replies(first.len() + second.len()),
+            (false, _) => {}
         }
         pushed
     }

@@ -337,11 +337,16 @@ impl<M: Memory> Producer<M> {
     /// the writer, so it suits only a lone record of moderate size.
     #[inline(always)]
     pub fn hand_over(&mut self, len: usize) {
-        // A wrap costs the reader one more miss, which should not come with every few replies.
-        self.is_cramped |= record_size(len) > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE;
         if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst <= record_size(len) + HALF {
-            self.memory.demote(self.tail - self.burst + LINE..self.tail);
+            self.memory.demote(self.tail + LINE - self.burst..self.tail);
         }
+    }
+
+    /// Comes before a reply that takes a decision. A wrap costs the reader one more miss, which
+    /// should not come with every few replies.
+    #[inline(always)]
+    pub fn expect_replies(&mut self, len: usize) {
+        self.is_cramped |= record_size(len) > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE;
     }
 
     /// Whether [`prepare`](Self::prepare) has work.

@@ -92,8 +92,11 @@ impl Rig {
         // Never zero, so that a stale byte would pass for a header.
         let bytes: Vec<u8> = (0..len).map(|at| (at as u8).wrapping_add(id) | 1).collect();
         let (first, second) = bytes.split_at(len / 3);
-        let pushed = self.producer.push_quickly(label, first, second)
-            || self.producer.push(label, first, second, &mut self.budget)?;
+        let is_quick = self.producer.push_quickly(label, first, second);
+        if is_quick {
+            self.producer.hand_over(len);
+        }
+        let pushed = is_quick || self.producer.push(label, first, second, &mut self.budget)?;
         self.model.extend(pushed.then_some((label, bytes)));
         Ok(pushed)
     }
@@ -243,4 +246,33 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
     rig.return_credit(false);
     rig.producer.shrink(&mut rig.budget);
     assert_eq!((rig.producer.growth(), rig.budget.left), (0, 1 << 20));
+}
+
+#[test]
+fn long_replies_double_a_ring_once() {
+    for (len, growth) in [(200, 0), (300, Plain::MIN_SIZE)] {
+        let mut rig = Rig::new(1 << 20);
+        for _ in 0..100 {
+            rig.producer.expect_replies(len);
+            assert!(rig.push(len).unwrap());
+            rig.drain();
+        }
+        assert_eq!(rig.producer.growth(), growth, "{len}");
+    }
+}
+
+#[test]
+fn a_reply_may_follow_short_records_across_a_wrap() {
+    for before in 0..2 * Plain::MIN_SIZE / HALF {
+        let mut rig = Rig::new(0);
+        for _ in 0..before {
+            assert!(rig.push(0).unwrap());
+            rig.drain();
+        }
+        rig.producer.prepare();
+        for len in [0, 0, 2 * LINE] {
+            assert!(rig.push(len).unwrap());
+        }
+        rig.drain();
+    }
 }
