@@ -71,26 +71,25 @@ def build(options: argparse.Namespace, program: Path) -> None:
     if not program.exists():
         subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
     if options.skeleton and not Path(f"{program}.skeleton").exists():
-        shared = ["-std=gnu2x", "-shared", "-fPIC", str(HERE / "skeleton.c")]
+        shared = ["-std=gnu2x", "-shared", "-fPIC", str(HERE / f"skeleton_{options.mode}.c")]
         subprocess.run(["cc", *flags, *shared, "-o", f"{program}.skeleton"], check=True)
 
 
 def sides(options: argparse.Namespace, program: Path) -> list[Side]:
     """Ferrux with default settings comes first."""
     common = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "all" if options.x == "shm" else "tcp,self"}
-    command = [str(program)]
+    launcher = []
     if options.mode == "mpi":
         launcher = [str(options.prefix / "bin/mpirun"), "-n", str(options.ranks)]
-        placement = ["--allow-run-as-root", "--map-by", ":HWTCPUS", "--bind-to", "hwthread"]
-        command = [*launcher, *placement, *command]
+        launcher += ["--allow-run-as-root", "--map-by", ":HWTCPUS", "--bind-to", "hwthread"]
         common |= {"OMPI_MCA_pml": "ucx"}
         common |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
     placed = []
     if options.crossing:
         perf = Path(options.ferrux_run).with_name("ferrux-perf")
         placed = [str(perf), "placed", options.crossing, "--"]
-    preloaded = [*placed, str(options.ferrux_run), "--announce", *command]
-    command = [*placed, *command]
+    preloaded = [*placed, str(options.ferrux_run), "--announce", *launcher, str(program)]
+    command = [*placed, *launcher, str(program)]
     found = [Side(FERRUX, preloaded, common, True)]
     if options.mode == "selection":
         names = FORCED if options.x == "shm" else ["eager", "stream"]
@@ -100,7 +99,7 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
         own_path = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
         found.append(Side("ob1", command, common | own_path, False))
     if options.skeleton:
-        skeleton = [*placed, "env", f"LD_PRELOAD={program}.skeleton", str(program)]
+        skeleton = [*placed, *launcher, "env", f"LD_PRELOAD={program}.skeleton", str(program)]
         found.append(Side("skeleton", skeleton, common, False))
     return found
 
@@ -129,6 +128,12 @@ def describe(times: dict[str, list[float]]) -> str:
     return "   ".join(cells)
 
 
+def has_skeleton(options: argparse.Namespace) -> bool:
+    is_even = all(size % (8 * options.ranks) == 0 for size in options.s)
+    fits = {"ucp": options.s == [8], "mpi": is_even and set(options.t) <= {"alltoall", "allreduce"}}
+    return options.x == "shm" and fits.get(options.mode, False)
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Prints each side's median microseconds a message, the range of its runs, "
@@ -142,14 +147,19 @@ def parse() -> argparse.Namespace:
         help="beside UCX; on Open MPI, beside UCX and ob1; beside each forced protocol",
     )
     add("prefix", type=Path, help="where UCX, or Open MPI 5, is installed")
-    add("-t", default="latency,stream", help="latency, stream, both, busy, alltoall, allreduce")
+    add(
+        "-t",
+        type=lambda text: text.lower().replace(" ", "").split(","),
+        default="latency,stream",
+        help="latency, stream, both, busy, alltoall, allreduce",
+    )
     add("-s", type=sizes, default="8,4k,64k,1M", help="sizes: 8,4k or 8..1M, which doubles")
     add("-x", choices=["shm", "tcp"], default="shm", help="the transport")
     add("--ranks", type=int, default=2, help="processes; a stream is from all others to one")
     add("--runs", type=int, default=5, help="how many times each side runs")
     add("--time", type=float, default=0.2, help="about how many seconds a run takes")
     add("--crossing", help="as for `ferrux-perf compare`, between the first two CPUs: ..80ns")
-    add("--skeleton", action="store_true", help="also run skeleton.c, which only moves 8 bytes")
+    add("--skeleton", action="store_true", help="also run the least that can do the work")
     add("--ferrux-run", default=HERE.parent / "target/release/ferrux-run", help="the launcher")
     add("--program", type=Path, help="where to keep the C program; it is built if missing")
     add("--json", action="store_true", help="print each row's runs as one line of JSON")
@@ -159,8 +169,11 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no {options.ferrux_run}; run `cargo build --release`")
     if options.runs < 1:
         parser.error("--runs takes 1 or more")
-    if options.skeleton and (options.mode, options.x, options.s) != ("ucp", "shm", [8]):
-        parser.error("--skeleton needs the mode ucp, -x shm and -s 8")
+    if options.skeleton and not has_skeleton(options):
+        parser.error(
+            "--skeleton needs -x shm, and either the mode ucp with -s 8, "
+            "or mpi with collectives whose words divide among the ranks"
+        )
     return options
 
 
@@ -170,7 +183,7 @@ def main() -> None:
         program = (options.program or Path(scratch, "patterns")).resolve()
         build(options, program)
         all_sides = sides(options, program)
-        for pattern in options.t.lower().replace(" ", "").split(","):
+        for pattern in options.t:
             for size in options.s:
                 times = measure(options, all_sides, pattern, size)
                 row = {"format": 1, "pattern": pattern, "size": size, "runs_us": times}
