@@ -131,7 +131,7 @@ def describe(times: dict[str, list[float]]) -> str:
 def has_skeleton(options: argparse.Namespace) -> bool:
     is_even = all(size % (8 * options.ranks) == 0 for size in options.s)
     fits = {"ucp": options.s == [8], "mpi": is_even and set(options.t) <= {"alltoall", "allreduce"}}
-    return options.x == "shm" and fits.get(options.mode, False)
+    return bool(options.x == "shm" and fits.get(options.mode))
 
 
 def parse() -> argparse.Namespace:
