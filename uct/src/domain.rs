@@ -127,6 +127,11 @@ pub trait MemoryDomain: Send + Sync {
         Vec::new()
     }
 
+    /// Whether its peers are on this host, and so could map the host memory that we allocate.
+    fn is_local(&self) -> bool {
+        false
+    }
+
     /// Present if its interfaces have [`Caps::REGISTERED`](crate::Caps::REGISTERED). Then
     /// [`expose`](Self::expose) takes the place of [`export`](Self::export).
     fn card(&self) -> Option<Card> {

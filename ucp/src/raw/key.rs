@@ -151,11 +151,8 @@ impl Engine {
         let mapped = mapped
             .flatten()
             .filter(|mapped| mapped.len() as u64 >= fields.len);
-        // The owner may free what it allocated at any moment, so only a mapping of our own is safe.
-        let allocated = entries.iter().any(|entry| entry.0 == MEMORY_ENTRY);
         let transports = entries
             .iter()
-            .filter(|_| !allocated)
             .map(|(name, key)| (wire::transport_code(name), key.to_vec()))
             .collect();
         Ok(RemoteKey(Arc::new(Unpacked {

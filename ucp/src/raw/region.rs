@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use ucs::mpool::Pages;
 use ucs::rcache::Promise;
 use ucs::slab::{Key, Slab};
 use ucs::{Error, Result, Status};
@@ -63,6 +64,7 @@ impl Regions {
 enum Backing {
     Callers,
     Shared(SharedMemory),
+    Private(#[expect(dead_code, reason = "kept for its drop")] Pages),
     Device(#[expect(dead_code, reason = "kept for its drop")] Box<dyn Allocation>),
 }
 
@@ -87,7 +89,8 @@ impl Mapping {
     /// Its addresses, if it is host memory that we allocated.
     fn own_host_range(&self) -> Option<Range<usize>> {
         let start = self.fields.address as usize;
-        matches!(self.backing, Backing::Shared(_)).then(|| start..start + self.fields.len as usize)
+        matches!(self.backing, Backing::Shared(_) | Backing::Private(_))
+            .then(|| start..start + self.fields.len as usize)
     }
 
     /// A cursor over part of the region, for use while the mapping is held and valid.
@@ -187,8 +190,7 @@ impl Context {
         access: Access,
     ) -> Result<Region> {
         let (address, backing) = if memory == MemoryType::Host {
-            let shared = SharedMemory::create(len.max(1))?;
-            (shared.address(), Backing::Shared(shared))
+            self.allocate_host(len.max(1))?
         } else {
             let absent = |_| {
                 Error::new(
@@ -203,6 +205,18 @@ impl Context {
             (allocation.address(), Backing::Device(allocation))
         };
         self.register(Iov { address, len }, memory, access, backing)
+    }
+
+    /// Shared memory takes a descriptor and has small pages, so it is used only if a peer could map it.
+    fn allocate_host(&self, len: usize) -> Result<(usize, Backing)> {
+        let mut domains = self.transports().iter().flat_map(|it| &it.domain);
+        if domains.any(|domain| domain.is_local()) {
+            let shared = SharedMemory::create(len)?;
+            Ok((shared.address(), Backing::Shared(shared)))
+        } else {
+            let pages = Pages::allocate(len)?;
+            Ok((pages.address(), Backing::Private(pages)))
+        }
     }
 
     /// Pins the region at `address`, if there is one, for copies to and from `device` memory. Other
@@ -311,7 +325,9 @@ impl Region {
         if let Backing::Shared(shared) = &self.mapping.backing {
             parts.push((MEMORY_ENTRY, shared.handle().into()));
         }
-        for transport in self.context.transports() {
+        // We may free what we allocated at any moment, so only a peer's own mapping of it is safe.
+        let is_exported = self.mapping.own_host_range().is_none();
+        for transport in self.context.transports().iter().filter(|_| is_exported) {
             let mut key = Vec::new();
             if transport
                 .domain

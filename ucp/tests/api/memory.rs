@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::task::{Context, Waker};
 use std::{fs, pin::Pin};
 
-use ucp::{Access, Atomic, Block, Request, Worker};
+use ucp::{Access, Atomic, Block, MemoryType, Request, Status, Worker};
 
 use crate::harness::*;
 
@@ -19,7 +19,10 @@ on_every_route!(
     the_steady_state_allocates_nothing,
     closed_workers_leave_nothing_behind
 );
-once!(a_context_and_a_worker_start_in_3_mib);
+once!(
+    a_context_and_a_worker_start_in_3_mib,
+    regions_are_shared_only_if_a_peer_could_map_them
+);
 
 struct Counting;
 
@@ -210,5 +213,27 @@ fn closed_workers_leave_nothing_behind(route: Route) {
             readings.last() == Some(&(before, before))
         });
         assert!(is_level, "descriptors and bytes keep growing: {readings:?}");
+    });
+}
+
+fn regions_are_shared_only_if_a_peer_could_map_them() {
+    alone(|| {
+        for (transports, descriptors_each) in [("tcp", 0), ("tcp,shm", 1), ("tcp,self", 1)] {
+            let context = context(&[("TLS", transports)]);
+            let allocate = |len| context.allocate(len, MemoryType::Host, Access::ReadWrite);
+            // The first region opens the ledger.
+            drop(allocate(1).unwrap());
+            for len in [0, 100, 3 << 20] {
+                let before = descriptors();
+                let region = allocate(len).unwrap();
+                assert_eq!(descriptors() - before, descriptors_each, "{transports}");
+                assert_eq!(region.as_ptr().addr() % 4096, 0);
+                assert_same(&contents(&region), &vec![0; len]);
+            }
+            for len in [1 << 60, usize::MAX] {
+                let failure = allocate(len).map(drop).unwrap_err();
+                assert_eq!(failure.status(), Status::NoMemory, "{failure}");
+            }
+        }
     });
 }

@@ -9,7 +9,7 @@ use std::{fmt, mem};
 
 pub use buffer::Buffer;
 use buffer::{Block, Carver, Ledger};
-pub use region::AllocMethod;
+pub use region::{AllocMethod, Pages};
 
 use crate::Status;
 use crate::config::Size;

@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::config::Value;
+use crate::{Error, Result, Status};
 
 const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
@@ -124,6 +125,25 @@ impl Region {
             base,
             origin: Origin::Heap(layout),
         })
+    }
+}
+
+/// Zeroed, page-aligned memory of this process alone, in huge pages where the kernel has them.
+pub struct Pages(Region);
+
+impl Pages {
+    /// Maps `len` bytes, which must be 1 or more.
+    pub fn allocate(len: usize) -> Result<Self> {
+        let region = Region::allocate(len, &[AllocMethod::Thp, AllocMethod::Mmap]);
+        region.map(Self).ok_or_else(|| {
+            let text = format!("cannot allocate {len} bytes; ask for less, or free some memory");
+            Error::new(Status::NoMemory, text)
+        })
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.0.start.as_ptr().expose_provenance()
     }
 }
 

@@ -70,6 +70,10 @@ impl MemoryDomain for Domain {
         vec!["memory".into()]
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
         Ok(Box::new(iface::Cma::new(self.host, self.cost, env.secret)?))
     }

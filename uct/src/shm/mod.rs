@@ -88,6 +88,10 @@ impl MemoryDomain for Domain {
         vec!["memory".into()]
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
         Ok(Box::new(iface::Shm::new(&self, env)?))
     }
