@@ -1,6 +1,7 @@
 //! Turns a socket's bytes into messages. Long payloads are read straight to where they belong.
 
 use std::io::IoSliceMut;
+use std::ops::Range;
 
 use ucs::Status;
 
@@ -13,8 +14,12 @@ use crate::{Flow, Message, Sink};
 pub const SCRATCH: usize = 96 << 10;
 /// What follows a payload is likely to be another, so only enough for its headers is read ahead.
 const PEEK: usize = 512;
-/// The most reads of one link in one progress call.
+/// The most reads of one link in one progress call, unless long payloads pour in.
 const MAX_READS: usize = 4;
+/// They pour while a call's bytes are in this range. Each read then opens the window to more, so
+/// a receiver that seldom calls progress would otherwise hold its sender up.
+const POURING: Range<usize> = 256 << 10..16 << 20;
+const MAX_POURING_READS: usize = 64;
 
 /// The receiving half of a link.
 #[derive(Default)]
@@ -55,7 +60,8 @@ impl Inbound {
         spares: &mut Spares,
         to: &mut Delivery<'_>,
     ) -> Result<bool, Status> {
-        for round in 0..MAX_READS {
+        let mut total = 0;
+        for reads in 1..=MAX_POURING_READS {
             let landing = if self.body > 0 {
                 to.sink.landing(to.token)
             } else {
@@ -84,8 +90,9 @@ impl Inbound {
                 buffered = read;
             }
             if read == 0 {
-                return Ok(round > 0);
+                break;
             }
+            total += read;
             if kept > 0 {
                 scratch[..kept].copy_from_slice(&self.leftover);
                 spares.reclaim(&mut self.leftover);
@@ -96,11 +103,12 @@ impl Inbound {
                 self.leftover.extend_from_slice(rest);
             }
             // A short read has emptied the socket; asking again would only delay the answer.
-            if read < asked || to.paused {
+            let is_enough = read < asked || reads >= MAX_READS;
+            if to.paused || is_enough && !(self.streaming && POURING.contains(&total)) {
                 break;
             }
         }
-        Ok(true)
+        Ok(total > 0)
     }
 
     /// Delivers all that is complete, and returns the rest.

@@ -54,6 +54,24 @@ fn long_payloads_skip_the_receive_buffer() {
 }
 
 #[test]
+fn one_progress_call_takes_a_run_of_long_payloads() {
+    let (mut net, near, far) = Net::pair(&tcp());
+    net.nodes[far.node].recorder.landing = vec![0; 16 << 20];
+    // Grows the socket's buffers.
+    net.exchange(near, far, &[Note::new(0, 16 << 20)]);
+    let notes: Vec<_> = (1..=8).map(|seed| Note::new(seed, 128 << 10)).collect();
+    // A call may find the socket empty by bad luck, but four reads never hold eight payloads.
+    until(|| {
+        notes.iter().for_each(|note| net.send(near, note));
+        let before = net.nodes[far.node].recorder.landed;
+        net.nodes[far.node].progress();
+        let landed = net.nodes[far.node].recorder.landed - before;
+        net.expect(far, &notes);
+        landed > 6 * (128 << 10)
+    });
+}
+
+#[test]
 fn a_stopped_peer_with_a_full_window_is_not_dead() {
     let mut child = Child::spawn(|parent| {
         let (mut net, end) = join_parent(&impatient(), parent);
