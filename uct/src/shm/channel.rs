@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 
 use super::backoff::Backoff;
+use super::distance::Distance;
 use super::doorbell::Doorbell;
 use super::hints::prefetch;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
@@ -111,7 +112,7 @@ impl Channel {
         let segment = Arc::new(segment);
         let (outgoing, incoming) = segment.rings();
         Self {
-            producer: Producer::new(outgoing),
+            producer: Producer::new(outgoing, Distance::unknown()),
             consumer: Consumer::new(incoming),
             shuttles: Shuttles::new(segment.lines(), segment.side),
             segment,
@@ -465,13 +466,14 @@ impl Channel {
 
     #[inline(always)]
     fn deliver(&mut self, arrival: Arrival, sink: &mut dyn Sink) -> Flow {
+        let is_near = self.consumer.is_near();
         if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line) {
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
             // What is lent may never be read. A Xeon's copy does as well by itself.
-            if bytes.len() > INLINE && self.last_flow != Flow::Borrow && *IS_AMD {
+            if bytes.len() > INLINE && self.last_flow != Flow::Borrow && !is_near && *IS_AMD {
                 (bytes.iter().step_by(LINE)).for_each(|byte| prefetch(byte));
             }
             self.last_flow = match label {
@@ -490,9 +492,9 @@ impl Channel {
     /// Gives back the room of all delivered records. None of them may be on loan.
     #[inline(never)]
     pub fn return_credit(&mut self) {
-        // An AMD core overwrites a line that another core has written three to six times faster
+        // An AMD core overwrites a line that another chiplet has written three to six times faster
         // than one that it has only read.
-        if *IS_AMD {
+        if *IS_AMD && !self.consumer.is_near() {
             self.consumer.scrub();
         }
         // A peer that waits for room polls this link, so being hot means the same as for records.

@@ -7,6 +7,7 @@
 mod accept;
 mod backoff;
 mod channel;
+mod distance;
 mod doorbell;
 mod hints;
 mod iface;

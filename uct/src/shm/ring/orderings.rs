@@ -5,6 +5,7 @@ use loom::sync::{Arc, atomic::AtomicU64};
 use loom::thread;
 
 use super::*;
+use crate::shm::distance::Distance;
 
 struct Half {
     /// A header, or payload in a record's later halves.
@@ -98,7 +99,8 @@ fn check(lengths: &'static [usize], budget: usize, idle_work: bool) {
     model.preemption_bound = Some(2);
     model.check(move || {
         let memory = Modelled::new();
-        let (mut producer, mut consumer) = (Producer::new(memory.clone()), Consumer::new(memory));
+        let mut producer = Producer::new(memory.clone(), Distance::fixed(false));
+        let mut consumer = Consumer::new(memory);
         let sender = thread::spawn(move || {
             let mut budget = Budget::new(budget);
             for (index, &len) in lengths.iter().enumerate() {

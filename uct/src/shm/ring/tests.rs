@@ -8,7 +8,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use ucs::Status;
+
 use super::*;
+use crate::Message;
+use crate::shm::distance::Distance;
 
 /// A small ring for one thread. Any access out of bounds panics.
 #[derive(Clone)]
@@ -75,7 +79,7 @@ impl Rig {
             credit: Rc::default(),
         };
         Self {
-            producer: Producer::new(memory.clone()),
+            producer: Producer::new(memory.clone(), Distance::fixed(false)),
             consumer: Consumer::new(memory.clone()),
             memory,
             budget: Budget::new(budget),
@@ -105,7 +109,7 @@ impl Rig {
         assert_eq!(self.consumer.is_empty(), self.model.is_empty());
         let record = self.consumer.pop().unwrap();
         assert_eq!(record, self.model.pop_front());
-        let end = self.consumer.head;
+        let end = self.consumer.place();
         self.lent.extend(record.map(|(_, bytes)| (end, bytes)));
     }
 
@@ -186,11 +190,11 @@ proptest! {
 
     #[test]
     fn no_header_leads_the_consumer_astray(
-        headers in vec((0..8u64, prop_oneof![0..800u64, any::<u64>()]), 1..200),
+        headers in vec((0..16u64, prop_oneof![0..800u64, any::<u64>()]), 1..200),
     ) {
         let mut rig = Rig::new(0);
         for (low, len) in headers {
-            rig.memory.store(rig.consumer.head, low | len << 32, Relaxed);
+            rig.memory.store(rig.consumer.place(), low | len << 32, Relaxed);
             match rig.consumer.pop() {
                 Ok(record) => assert!(record.is_none_or(|it| it.1.len() <= Plain::MAX_BYTES)),
                 Err(status) => assert_eq!(status, Status::Protocol),
@@ -274,5 +278,22 @@ fn a_reply_may_follow_short_records_across_a_wrap() {
             assert!(rig.push(len).unwrap());
         }
         rig.drain();
+    }
+}
+
+#[test]
+fn the_consumer_learns_the_distance_from_requests_for_credit() {
+    let mut rig = Rig::new(0);
+    rig.producer = Producer::new(rig.memory.clone(), Distance::fixed(true));
+    assert!(rig.push(8).unwrap());
+    rig.drain();
+    assert!(!rig.consumer.is_near());
+    for _ in 0..100 {
+        assert!(rig.push(Plain::MAX_BYTES).unwrap());
+        rig.drain();
+        assert!(rig.consumer.is_near());
+        // Credit that nobody asked for says nothing.
+        rig.return_credit(false);
+        assert!(rig.consumer.is_near());
     }
 }

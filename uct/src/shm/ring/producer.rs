@@ -1,0 +1,343 @@
+//! The end that writes records, and decides on the ring's size and on where its lines should be.
+
+use std::mem;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ucs::Status;
+
+use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
+use super::{line_start, record_end, record_size};
+use crate::shm::distance::Distance;
+
+/// From this length, a record's lines are worth fetching together.
+const LONG: usize = 384;
+const LONGEST_HANDED: usize = 1100;
+/// How far ahead an idle producer clears lines.
+const PREPARE_MOST: usize = 64 << 10;
+/// How much a send and an idle poll clear at once, so that the cache misses overlap.
+const CLEAR_STEP: usize = 32 * LINE;
+const PREPARE_STEP: usize = 128 * LINE;
+/// How far a processor reads ahead, how much of that an idle poll takes back, and how many polls do.
+const KEPT_MOST: usize = 32 * LINE;
+const KEEP_STEP: usize = 4 * LINE;
+const KEEPS: usize = 512;
+
+/// The memory that a worker's rings may still grow by.
+pub(in crate::shm) struct Budget {
+    pub(super) left: usize,
+    /// Whether a ring was turned down.
+    pub short: bool,
+}
+
+impl Budget {
+    pub fn new(left: usize) -> Self {
+        Self { left, short: false }
+    }
+
+    /// Never gives more than half of what is left, so that early rings leave some for later ones.
+    fn take(&mut self, amount: usize) -> bool {
+        let granted = amount <= self.left / 2;
+        self.left -= if granted { amount } else { 0 };
+        self.short |= !granted;
+        granted
+    }
+
+    pub fn refund(&mut self, amount: usize) {
+        self.left += amount;
+    }
+}
+
+pub(in crate::shm) struct Producer<M> {
+    memory: M,
+    /// Where the next record goes.
+    tail: usize,
+    /// A record that ends below this needs no decision.
+    limit: usize,
+    /// The line of the last credit seen. Above `tail`, it means that the consumer is still in the lap before.
+    head: usize,
+    pub(super) size: usize,
+    /// The record that reaches this offset asks for credit.
+    credit_due: usize,
+    /// The size of a record that found no room, until one as large does.
+    wanted: usize,
+    /// Whether the ring has been too small since it last grew or wrapped.
+    is_cramped: bool,
+    /// Every line that starts from `tail` up to here does so with a zero.
+    clean: usize,
+    /// The same from the start of the memory, for the next lap.
+    clean_next_lap: usize,
+    /// The size of what was sent since [`prepare`](Self::prepare) last finished.
+    burst: usize,
+    /// How far [`keep`](Self::keep) reaches, and how many more times.
+    kept: usize,
+    keeps: usize,
+    distance: Distance,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(memory: M, distance: Distance) -> Self {
+        const { assert!(record_size(M::MAX_BYTES) <= M::MIN_SIZE / 4 * 3) };
+        Self {
+            memory,
+            tail: 0,
+            limit: 0,
+            head: 0,
+            size: M::MIN_SIZE,
+            credit_due: M::MIN_SIZE / 4,
+            wanted: 0,
+            is_cramped: false,
+            clean: M::LAST + LINE,
+            clean_next_lap: 0,
+            burst: 0,
+            kept: 0,
+            keeps: 0,
+            distance,
+        }
+    }
+
+    #[inline(always)]
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Where the next record goes, unless it must go through [`push`](Self::push).
+    #[inline(always)]
+    pub fn place(&self) -> Option<usize> {
+        (self.limit != 0).then_some(self.tail)
+    }
+
+    /// Starts to fetch the line that the consumer polls, and those that polling takes along, as a
+    /// record is about to follow.
+    #[inline(always)]
+    pub fn expect_push(&self) {
+        (self.memory).fetch_for_writing(self.tail..self.tail + 3 * LINE);
+    }
+
+    /// Appends a record if that takes no decision, which is the common case.
+    #[inline(always)]
+    pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
+        if record_end(self.tail, first.len() + second.len()) >= self.limit {
+            return false;
+        }
+        self.publish(label, 0, first, second);
+        true
+    }
+
+    /// Appends a record of at most [`Memory::MAX_BYTES`], unless the ring is full.
+    pub fn push(
+        &mut self,
+        label: Label,
+        first: &[u8],
+        second: &[u8],
+        budget: &mut Budget,
+    ) -> Result<bool, Status> {
+        let len = first.len() + second.len();
+        let size = record_size(len);
+        if !self.make_room(size, budget)? {
+            self.wanted = size;
+            self.limit = 0;
+            return Ok(false);
+        }
+        if size >= self.wanted {
+            self.wanted = 0;
+        }
+
+        let wrap_at = self.at_lap_end().then(|| {
+            self.clean = mem::take(&mut self.clean_next_lap).max(LINE);
+            mem::take(&mut self.tail)
+        });
+        self.limit = 0;
+        let (mut flags, end) = (0, record_end(self.tail, len));
+        if wrap_at.is_some() || end >= self.credit_due {
+            flags = WANTS_CREDIT | if self.distance.is_near() { NEAR } else { 0 };
+            self.credit_due = line_start(end) + self.size / 4;
+        }
+        self.publish(label, flags, first, second);
+        if let Some(at) = wrap_at {
+            // After the record, so that the consumer never sees the last lap's first header.
+            self.memory.store(at, WRAP, Release);
+            self.is_cramped = false;
+        }
+
+        self.limit = self.size.min(self.credit_due);
+        if self.head > self.tail {
+            self.limit = self.limit.min(self.head);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, label: Label, flags: u64, first: &[u8], second: &[u8]) {
+        let len = first.len() + second.len();
+        let at = self.tail;
+        // One check, which lets the compiler drop the memory's own.
+        assert!(len <= M::MAX_BYTES && at < M::LAST);
+        let end = record_end(at, len);
+        let (kind, word) = match label {
+            Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
+            Label::Body => (BODY, 0),
+        };
+        self.tail = end;
+        self.burst += end - at;
+        if len >= LONG && !self.distance.is_near() {
+            self.memory.fetch_for_writing(at..end + LINE);
+        }
+        let ends_line = end.is_multiple_of(LINE);
+        if !ends_line {
+            self.memory.store(end, 0, Relaxed);
+        } else if end >= self.clean {
+            // Another long record would only overwrite lines that were cleared ahead.
+            let step = if len >= LONG { 0 } else { CLEAR_STEP };
+            self.clean = (end + step).min(self.limit).max(end + LINE);
+            self.memory.clear(end..self.clean);
+        }
+        self.memory.write(end - len, first);
+        self.memory.write(end - second.len(), second);
+        self.memory.store(at + 8, word, Relaxed);
+        // Pairs with the loads in `Consumer`.
+        self.memory
+            .store(at, kind | flags | (len as u64) << 32, Release);
+        // The reader of a run is behind, and finds its lines sooner there.
+        if len <= INLINE && ends_line && self.burst > 2 * LINE {
+            self.memory.demote(at..at + 1);
+        }
+    }
+
+    /// Follows a reply. Moves its later lines to where an idle reader finds them sooner. That delays
+    /// the writer, so it suits only a lone record of moderate size.
+    #[inline(always)]
+    pub fn hand_over(&mut self, len: usize) {
+        if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst <= record_size(len) + HALF {
+            self.memory.demote(self.tail + LINE - self.burst..self.tail);
+        }
+    }
+
+    /// Comes before a reply that takes a decision. A wrap costs the reader one more miss, which
+    /// should not come with every few replies.
+    #[inline(always)]
+    pub fn expect_replies(&mut self, len: usize) {
+        self.is_cramped |= record_size(len) > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE;
+    }
+
+    /// Whether [`prepare`](Self::prepare) has work.
+    #[inline(always)]
+    pub fn is_unprepared(&self) -> bool {
+        self.burst > 0
+    }
+
+    /// Uses an idle moment to clear some of the lines that a burst like the last one would fill.
+    /// That takes them out of the consumer's cache, which is most of what a send waits for.
+    #[inline(never)]
+    pub fn prepare(&mut self) {
+        let wanted = self.burst.min(PREPARE_MOST).next_multiple_of(LINE) + LINE;
+        let far = self.tail.next_multiple_of(LINE) + wanted;
+        if !self.fits(wanted) && self.read_credit().is_err() {
+            // A send will report it.
+            self.burst = 0;
+            return;
+        }
+        let (clean, goal) = if self.at_lap_end() {
+            (&mut self.clean_next_lap, wanted.min(self.head))
+        } else if self.head > self.tail {
+            (&mut self.clean, self.head.min(far))
+        } else {
+            let lap_end = self.size + wanted.min(record_size(M::MAX_BYTES));
+            (&mut self.clean, lap_end.min(far))
+        };
+        let stop = goal.min(*clean + PREPARE_STEP);
+        if *clean < stop {
+            self.memory.clear(mem::replace(clean, stop)..stop);
+        }
+        if stop == goal {
+            (self.burst, self.kept) = (0, wanted.min(KEPT_MOST));
+            let is_worth_keeping = (LONG..M::MIN_SIZE).contains(&wanted);
+            self.keeps = if is_worth_keeping { KEEPS } else { 0 };
+        }
+    }
+
+    /// Uses later idle moments to take the first of those lines again. A consumer that reads the
+    /// record before them takes them too, as its processor reads ahead.
+    #[inline(always)]
+    pub fn keep(&mut self) {
+        if self.keeps > 0 {
+            self.keeps -= 1;
+            let next = if self.at_lap_end() { 0 } else { self.tail };
+            // The consumer polls the first pair of lines.
+            let offset = 2 * LINE + self.keeps * KEEP_STEP % KEPT_MOST;
+            let lines = next + offset..next + self.kept.min(offset + KEEP_STEP);
+            self.memory.fetch_for_writing(lines);
+        }
+    }
+
+    fn at_lap_end(&self) -> bool {
+        self.head <= self.tail && self.tail >= self.size
+    }
+
+    /// Whether there is room for a record and the header after it.
+    fn fits(&self, size: usize) -> bool {
+        if self.head > self.tail {
+            self.tail.next_multiple_of(LINE) + size < self.head
+        } else {
+            self.tail < self.size || size < self.head
+        }
+    }
+
+    fn read_credit(&mut self) -> Result<usize, Status> {
+        // Pairs with the store in `Consumer::return_credit`.
+        let load = || self.memory.load_credit(Acquire);
+        let credit = (self.distance).observe(load, |it| line_start(it as usize) != self.head);
+        if credit > M::LAST as u64 || !credit.is_multiple_of(HALF as u64) {
+            return Err(Status::Protocol);
+        }
+        self.head = line_start(credit as usize);
+        Ok(credit as usize)
+    }
+
+    fn make_room(&mut self, size: usize, budget: &mut Budget) -> Result<bool, Status> {
+        if !self.fits(size) {
+            self.read_credit()?;
+            self.is_cramped |= !self.fits(size);
+        }
+        if self.is_cramped && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size)
+        {
+            self.size *= 2;
+            self.is_cramped = false;
+        }
+        Ok(self.fits(size))
+    }
+
+    /// Makes [`push_quickly`](Self::push_quickly) fail until the next [`push`](Self::push).
+    pub fn hold(&mut self) {
+        self.limit = 0;
+    }
+
+    /// Whether a record found no room, and its sender has not been told of any since.
+    pub fn is_waiting(&self) -> bool {
+        self.wanted > 0
+    }
+
+    /// Ends the wait if trying again would now succeed or give an error.
+    pub fn end_wait(&mut self) -> bool {
+        let over = self.is_waiting() && (self.read_credit().is_err() || self.fits(self.wanted));
+        if over {
+            self.wanted = 0;
+        }
+        over
+    }
+
+    /// What it has taken from the budget.
+    pub fn growth(&self) -> usize {
+        self.size - M::MIN_SIZE
+    }
+
+    /// Returns to the starting size, if the consumer has given everything back.
+    pub fn shrink(&mut self, budget: &mut Budget) {
+        if self.growth() > 0 && self.read_credit() == Ok(self.tail) {
+            budget.refund(self.growth());
+            self.memory.discard(M::MIN_SIZE);
+            self.size = M::MIN_SIZE;
+            self.credit_due = 0;
+            self.limit = 0;
+        }
+    }
+}
