@@ -247,9 +247,11 @@ impl Request {
                 false => Code::of(outcome.result),
             };
             let (sender_tag, length) = (outcome.word, outcome.len);
-            request.info.set(ucp_tag_recv_info_t { sender_tag, length });
+            // The callback gets this copy, as it may free the request and post another in its place.
+            let info = ucp_tag_recv_info_t { sender_tag, length };
+            request.info.set(info);
             let (callback, user_data) = (request.callback.get(), request.user_data);
-            let (kind, info) = (request.kind, request.info.as_ptr());
+            let kind = request.kind;
             let recycle = request.is(Marks::RELEASED) && !request.is(Marks::EXTERNAL);
             request.status.store(code, Ordering::Release);
 
@@ -257,7 +259,7 @@ impl Request {
                 let handle = Header::handle(header);
                 match kind {
                     Kind::TagReceive => transmute::<Completion, TagCompletion>(callback)(
-                        handle, code, info, user_data,
+                        handle, code, &info, user_data,
                     ),
                     Kind::ActiveReceive | Kind::StreamReceive => {
                         transmute::<Completion, LengthCompletion>(callback)(
@@ -315,17 +317,6 @@ impl Request {
     fn free_locked(&self) {
         self.callback.set(None);
         self.release_locked();
-    }
-
-    pub fn cancel(&self) {
-        let worker = self.worker();
-        let _lock = worker.lock();
-        if let (Code::IN_PROGRESS, Some(id)) = (self.status(), self.id) {
-            worker.engine().recall(id);
-            crate::sgl::cancel(worker, self.header() as u64);
-            // Programs expect a canceled receive to have completed when this call returns.
-            worker.settle(self.header() as u64);
-        }
     }
 
     fn memory(&self) -> MemoryType {
@@ -436,8 +427,24 @@ extern "C" fn ucp_request_cancel(worker: *const Worker, request: Handle) {
     // SAFETY: even then the memory is readable, and any bits make a raw pointer.
     let owner = unsafe { (&raw const (*Header::of(request.0)).request.worker).read_unaligned() };
     if owner == worker {
-        guard(|| request.cancel());
+        // SAFETY: so it is a request of that worker, which by the contract lives.
+        let worker = unsafe { &*worker };
+        guard(|| {
+            let _lock = worker.lock();
+            if let (Code::IN_PROGRESS, Some(id)) = (request.status(), request.id) {
+                cancel(worker, request.header(), id);
+            }
+        });
     }
+}
+
+/// Cancels a request in progress, under its worker's lock. It takes no reference to the request,
+/// as the callback may put another in its place.
+pub fn cancel(worker: &Worker, header: *mut Header, id: RequestId) {
+    worker.engine().recall(id);
+    crate::sgl::cancel(worker, header as u64);
+    // Programs expect a canceled receive to have completed when this call returns.
+    worker.settle(header as u64);
 }
 
 /// Null, as in UCX, which withdrew this call and keeps only its name.

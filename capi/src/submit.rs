@@ -340,7 +340,7 @@ impl<'a> Start<'a> {
         let request = self.fill_request(Some(id), false);
         // The caller retries what is refused, so what the peer may act on must not be.
         if !self.worker.engine().may_take_effect(id) {
-            request.cancel();
+            crate::request::cancel(self.worker, self.header, id);
         }
         if request.status() == Code::IN_PROGRESS && !self.worker.can_block() {
             return Reply(Header::handle(self.header));

@@ -127,14 +127,18 @@ static void giving_up(void)
     CHECK(calls == 2 && arrived(8));
 }
 
+static ucp_request_param_t chained = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+
 /* Frees its own request and posts the next, from inside the callback. */
-static void chain(void *request, ucs_status_t status, ucp_tag_recv_info_t *info)
+static void chain(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *data)
 {
+    (void)data;
     CHECK(status == UCS_OK && info->sender_tag == (ucp_tag_t)calls);
     ucp_request_free(request);
     if (++calls < 1000) {
-        ucp_tag_recv_nb(b.worker, incoming, 8, bytes, 0, 0, chain);
+        ucp_tag_recv_nbx(b.worker, incoming, 8, 0, 0, &chained);
     }
+    CHECK(info->length == 8);
 }
 
 static void free_request(void *request, ucs_status_t status)
@@ -147,7 +151,8 @@ static void reentry(void)
 {
     int before = slots;
     calls = 0;
-    ucp_tag_recv_nb(b.worker, incoming, 8, bytes, 0, 0, chain);
+    chained.cb.recv = chain;
+    ucp_tag_recv_nbx(b.worker, incoming, 8, 0, 0, &chained);
     for (int tag = 0; tag < 1000; tag++) {
         CHECK(!UCS_PTR_IS_ERR(ucp_tag_send_nb(a.ep, outgoing, 8, bytes, tag, free_request)));
         UNTIL(calls > tag - 5);

@@ -234,7 +234,11 @@ impl Core {
             self.raise_held(key);
             return Flow::Pause;
         }
-        Flow::Continue
+        // A throttle leaves only after the poll, and until then its sender refills the link.
+        match self.throttling.is_empty() {
+            true => Flow::Continue,
+            false => Flow::Pause,
+        }
     }
 
     /// Gives a message that is not in the matcher to a receive.

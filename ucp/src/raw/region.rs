@@ -182,7 +182,8 @@ impl Context {
         self.register(range, memory, access, Backing::Callers)
     }
 
-    /// Allocates a region. Host memory is zeroed and page-aligned, and local peers map it.
+    /// Allocates a region. Host memory is zeroed and page-aligned, and local peers map it if a
+    /// transport can.
     pub fn allocate(
         self: &Arc<Self>,
         len: usize,

@@ -215,6 +215,8 @@ impl Plan {
             },
             unattended: (offers[MemoryType::Host as usize].iter().copied())
                 .filter(|line| threshold.is_none() && line.protocol.lane().is_some())
+                // A worker cannot read its own offer while it computes.
+                .filter(|_| inputs.messages.scope != Scope::Worker)
                 .collect(),
             offers: offers.map(|lines| Table::envelope(&lines)),
             accesses: by_type(|local| {
@@ -506,6 +508,10 @@ mod tests {
         for fixed in [&[("RNDV_SCHEME", "am")], &[("RNDV_THRESH", "20k")]] {
             assert_eq!(chosen(fixed, 10_000, 1.0), Protocol::Eager);
         }
+        let mut own = plan(&[]).inputs;
+        own.messages.scope = Scope::Worker;
+        let own = Plan::new(own, &Settings::defaults().read().unwrap());
+        assert_eq!(own.message(MemoryType::Host, 10_000, 1.0), Protocol::Eager);
     }
 
     #[test]

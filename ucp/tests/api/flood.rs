@@ -98,3 +98,26 @@ fn stream_bytes_stay_under_the_cap(route: Route) {
         }
     });
 }
+
+#[test]
+fn a_tcp_link_is_not_read_on_once_its_sender_is_to_be_throttled() {
+    const LEN: usize = 128 << 10;
+    let settings = [("MAX_UNEXPECTED", "512k"), ("RNDV_THRESH", "inf")];
+    let pair = Pair::with(Route::Tcp4, &settings);
+    // Grows the socket's buffers.
+    pair.exchange(16 << 20);
+    let sends = Vec::from_iter((0..16).map(|tag| pair.ab.send(tag, pattern(tag, LEN)).start()));
+    pair.a.progress();
+    let arrived = || (0..16).filter(|&tag| pair.b.probe(tag).now().is_some());
+    let mut count = 0;
+    until(|| {
+        pair.b.progress();
+        let before = std::mem::replace(&mut count, arrived().count());
+        assert!(count <= before.max(3) + 2, "{before}, then {count}");
+        count > 0 && count == before
+    });
+    for (tag, send) in (0..).zip(sends) {
+        let got = pair.finish(pair.b.recv(tag, vec![0; LEN]).start()).unwrap();
+        assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
+    }
+}

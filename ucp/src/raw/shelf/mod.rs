@@ -122,7 +122,7 @@ impl Shelf {
 
     /// Whether messages have lately come in another order than their receives.
     #[inline(always)]
-    pub fn is_indexed(&self) -> bool {
+    fn is_indexed(&self) -> bool {
         self.head < self.indexed
     }
 
