@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 
 use crate::processor::IS_AMD;
 
-/// A load takes about half of this within a chiplet, and more than twice this between two.
-const NEAR: Duration = Duration::from_nanos(50);
-/// The crossings that go untimed after one that agrees with the verdict.
-const UNTIMED: u8 = 16;
-/// The crossings in a row that overturn it. An interrupt can lengthen any one.
+/// A crossing takes about half of this within a chiplet, and about twice this between two.
+const NEAR: Duration = Duration::from_nanos(65);
+/// The crossings in a row that overturn a verdict. An interrupt can lengthen any one.
 const DISSENT: u8 = 3;
 
 pub(super) struct Distance {
     is_near: bool,
     /// The crossings until one is timed. Nothing is timed without it.
     untimed: Option<u8>,
+    /// Where that count last started. It doubles, as far as 255, whenever the verdict is confirmed.
+    gap: u8,
     dissent: u8,
 }
 
@@ -30,6 +30,7 @@ impl Distance {
         Self {
             is_near,
             untimed: None,
+            gap: 0,
             dissent: 0,
         }
     }
@@ -47,33 +48,48 @@ impl Distance {
         self.is_near
     }
 
-    /// Makes a `load` from a line that only the peer writes. If the value `is_new`, the line crossed.
-    #[inline]
-    pub fn observe(&mut self, load: impl FnOnce() -> u64, is_new: impl Fn(u64) -> bool) -> u64 {
+    /// Whether to [`observe`](Self::observe) a crossing that is about to happen. If not, it counts
+    /// as an untimed one.
+    #[inline(always)]
+    pub fn may_be_far(&mut self) -> bool {
+        let may = !self.is_near || self.untimed == Some(0);
+        if !may {
+            self.crossed(None);
+        }
+        may
+    }
+
+    /// Makes a `load`. If the value `is_new`, the peer has written its line, and so that crossed.
+    #[inline(always)]
+    pub fn observe<T>(&mut self, load: impl FnOnce() -> T, is_new: impl Fn(&T) -> bool) -> T {
         let start = (self.untimed == Some(0)).then(Instant::now);
         let value = load();
-        if is_new(value) {
-            self.crossed(start.map(|start| {
-                let end = Instant::now();
-                // Less what it takes to read the clock.
-                (end - start).saturating_sub(end.elapsed())
-            }));
+        if is_new(&value) {
+            self.crossed(start.map(time_since));
         }
         value
     }
 
+    #[inline(always)]
     fn crossed(&mut self, time: Option<Duration>) {
         match time {
             None => self.untimed = self.untimed.map(|left| left - 1),
             Some(time) if (time < NEAR) == self.is_near => {
-                (self.untimed, self.dissent) = (Some(UNTIMED), 0);
+                self.gap = self.gap << 1 | 1;
+                (self.untimed, self.dissent) = (Some(self.gap), 0);
             }
-            Some(_) => {
-                self.dissent = (self.dissent + 1) % DISSENT;
-                self.is_near ^= self.dissent == 0;
-            }
+            Some(_) if self.dissent + 1 < DISSENT => self.dissent += 1,
+            Some(_) => (self.is_near, self.gap, self.dissent) = (!self.is_near, 0, 0),
         }
     }
+}
+
+/// Less what it takes to read the clock.
+#[cold]
+fn time_since(start: Instant) -> Duration {
+    let end = Instant::now();
+    let after = Instant::now();
+    (end - start).saturating_sub(after - end)
 }
 
 #[cfg(test)]
@@ -103,8 +119,16 @@ mod tests {
         let (verdicts, timed) = verdicts(&times);
         assert_eq!(verdicts[..3], [false, false, true]);
         assert!(verdicts[3..1000].iter().all(|&is_near| is_near));
-        assert!(verdicts[1020..].iter().all(|&is_near| !is_near));
-        assert!(timed < times.len() / 10, "{timed}");
+        assert!(verdicts[1260..].iter().all(|&is_near| !is_near));
+        assert!(timed < times.len() / 50, "{timed}");
+    }
+
+    #[test]
+    fn a_near_end_looks_again_now_and_then() {
+        let mut distance = Distance::fixed(true);
+        distance.untimed = Some(u8::MAX);
+        assert_eq!((0..1000).position(|_| distance.may_be_far()), Some(255));
+        assert!(distance.may_be_far());
     }
 
     #[test]

@@ -39,8 +39,9 @@ pub(super) struct Signals {
     pub wants_room: Lone,
 }
 
-/// The most bytes in a shuttle.
-pub(super) const CARGO: usize = INLINE + 8 * LINE;
+/// The lines behind a shuttle's first, and the most bytes in it.
+pub(super) const LATER_LINES: usize = 8;
+pub(super) const CARGO: usize = INLINE + LATER_LINES * LINE;
 
 /// A [shuttle](super::shuttle)'s first line, and those behind it for bytes past [`INLINE`].
 #[repr(C, align(128))]

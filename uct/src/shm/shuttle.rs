@@ -68,6 +68,24 @@ impl Shuttles {
         }
     }
 
+    /// How many lines this end's last message took beyond its first.
+    #[inline(always)]
+    pub fn later_lines(&self) -> usize {
+        self.sent.saturating_sub(INLINE).div_ceil(LINE)
+    }
+
+    /// Takes a shuttle's lines for writing, and returns whether the peer's next message is there.
+    /// That is the shuttle of this end's last message or, if the peer's `crosses` that, the other.
+    #[inline(always)]
+    pub fn claim(&self, crosses: bool) -> bool {
+        let line = self.lines.get(self.latest ^ crosses);
+        line.touch(self.sent);
+        // It changes nothing. A prefetch may be dropped, and other idle updates compile to loads.
+        let (Ok(header) | Err(header)) = line.header.compare_exchange(0, 0, Relaxed, Relaxed);
+        let stamp = header >> STAMP_SHIFT & ((1 << STAMP_BITS) - 1);
+        stamp == self.theirs && !self.held[usize::from(self.latest ^ crosses)]
+    }
+
     /// Whether this end holds a line, and a message of this length should take it.
     #[inline(always)]
     pub fn is_ready_for(&self, len: usize) -> bool {
@@ -167,6 +185,8 @@ mod tests {
             let (first, second) = bytes.split_at(len / 3);
             from.send(LINE, 7, len as u64, first, second);
             from.expect_answer();
+            assert!(!from.claim(false) && !from.claim(true));
+            assert!(to.claim(len == 0) && !to.claim(len != 0));
             assert_eq!(to.due(0), None);
             let message = to.take(to.due(LINE).unwrap()).unwrap();
             assert_eq!((message.id, message.word), (7, len as u64));

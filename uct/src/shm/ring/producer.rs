@@ -21,6 +21,7 @@ const PREPARE_STEP: usize = 128 * LINE;
 const KEPT_MOST: usize = 32 * LINE;
 const KEEP_STEP: usize = 4 * LINE;
 const KEEPS: usize = 512;
+const REPLIES_IN_A_LAP: usize = 64;
 
 /// The memory that a worker's rings may still grow by.
 pub(in crate::shm) struct Budget {
@@ -71,7 +72,7 @@ pub(in crate::shm) struct Producer<M> {
     /// How far [`keep`](Self::keep) reaches, and how many more times.
     kept: usize,
     keeps: usize,
-    distance: Distance,
+    pub distance: Distance,
 }
 
 impl<M: Memory> Producer<M> {
@@ -110,7 +111,9 @@ impl<M: Memory> Producer<M> {
     /// record is about to follow.
     #[inline(always)]
     pub fn expect_push(&self) {
-        (self.memory).fetch_for_writing(self.tail..self.tail + 3 * LINE);
+        if !self.distance.is_near() {
+            (self.memory).fetch_for_writing(self.tail..self.tail + 3 * LINE);
+        }
     }
 
     /// Appends a record if that takes no decision, which is the common case.
@@ -213,10 +216,14 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Comes before a reply that takes a decision. A wrap costs the reader one more miss, which
-    /// should not come with every few replies.
+    /// should not come with every few replies. A link that is in use `alone` may fill more cache.
     #[inline(always)]
-    pub fn expect_replies(&mut self, len: usize) {
-        self.is_cramped |= record_size(len) > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE;
+    pub fn expect_replies(&mut self, len: usize, alone: bool) {
+        let size = record_size(len);
+        self.is_cramped |= match alone {
+            true => size * REPLIES_IN_A_LAP > self.size,
+            false => size > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE,
+        };
     }
 
     /// Whether [`prepare`](Self::prepare) has work.
@@ -250,7 +257,8 @@ impl<M: Memory> Producer<M> {
         }
         if stop == goal {
             (self.burst, self.kept) = (0, wanted.min(KEPT_MOST));
-            let is_worth_keeping = (LONG..M::MIN_SIZE).contains(&wanted);
+            let is_worth_keeping =
+                (LONG..M::MIN_SIZE).contains(&wanted) && !self.distance.is_near();
             self.keeps = if is_worth_keeping { KEEPS } else { 0 };
         }
     }
@@ -285,7 +293,7 @@ impl<M: Memory> Producer<M> {
     fn read_credit(&mut self) -> Result<usize, Status> {
         // Pairs with the store in `Consumer::return_credit`.
         let load = || self.memory.load_credit(Acquire);
-        let credit = (self.distance).observe(load, |it| line_start(it as usize) != self.head);
+        let credit = (self.distance).observe(load, |&it| line_start(it as usize) != self.head);
         if credit > M::LAST as u64 || !credit.is_multiple_of(HALF as u64) {
             return Err(Status::Protocol);
         }

@@ -253,11 +253,12 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
 }
 
 #[test]
-fn long_replies_double_a_ring_once() {
-    for (len, growth) in [(200, 0), (300, Plain::MIN_SIZE)] {
+fn long_replies_double_a_ring_once_unless_it_is_alone() {
+    let (once, most) = (Plain::MIN_SIZE, Plain::MAX_SIZE - Plain::MIN_SIZE);
+    for (len, alone, growth) in [(200, false, 0), (300, false, once), (200, true, most)] {
         let mut rig = Rig::new(1 << 20);
         for _ in 0..100 {
-            rig.producer.expect_replies(len);
+            rig.producer.expect_replies(len, alone);
             assert!(rig.push(len).unwrap());
             rig.drain();
         }

@@ -1,23 +1,25 @@
-//! One end of a link: its two rings, and how each end gets the other's attention.
+//! One end of a link: what it sends and receives by its two rings and its shuttles.
 
-use std::hint::{cold_path, spin_loop};
+mod attention;
+mod waits;
+
+use std::hint::cold_path;
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ucs::Status;
 
+pub(super) use self::attention::Attention;
+use self::waits::Waits;
 use super::backoff::Backoff;
 use super::distance::Distance;
 use super::doorbell::Doorbell;
 use super::hints::prefetch;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
-use super::segment::{Ring, Segment, Signals};
+use super::segment::{Ring, Segment};
 use super::shuttle::Shuttles;
-use super::socket::Packet;
-use crate::processor::{IS_AMD, pauses_in};
+use crate::processor::IS_AMD;
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
@@ -26,35 +28,10 @@ const CHUNK: usize = 8 << 10;
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
 const BURST: usize = 32;
-/// The time between a send by a shuttle and the first look for its answer. An earlier look takes
-/// the line from the peer that is about to write it. AMD's cores pass a line on sooner.
-const ANSWER_DELAY: Duration = Duration::from_nanos(75);
-const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
-/// The wait after catching up with a stream. A reader on the writer's heels takes every line away
-/// while it is being written; this lets the writer get a few lines ahead.
-const STREAM_DELAY: Duration = Duration::from_nanos(250);
-/// The longest wait for the other half of an [exchange](super::partner).
-const EXCHANGE_WAIT: Duration = Duration::from_nanos(1000);
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
 /// After this many polls that each found one record, more are likely to wait behind it.
 const UNBROKEN: u8 = 32;
-/// How long after leaving [`Attention::Hot`] to look at a ring again. It stands for the time that a
-/// store needs to leave its core, which is some thousand times less.
-const GRACE: Duration = Duration::from_millis(1);
-
-/// What an end asks of a peer that has written a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Attention {
-    /// It polls, but may stop at any moment: fence, then look here again.
-    Warm = 0,
-    /// It polls: nothing. Without a fence, the peer may still see this just after it has changed,
-    /// while its record is not yet visible. So an end that leaves this state looks once more later.
-    Hot = 1,
-    /// It may not be polling: make this `Warm` and ring its doorbell.
-    Cold = 2,
-}
-
 #[derive(Clone, Copy)]
 pub(super) enum Arrival {
     Shuttle(bool),
@@ -89,17 +66,17 @@ pub(super) struct Channel {
     last_poll: u64,
     /// Whether this end has sent by the ring since then.
     answered: bool,
+    /// Whether its last shuttle was the first thing that it sent after a record arrived.
+    replied: bool,
+    /// Whether no other link was polled when a lone record last came.
+    is_alone: bool,
     /// What the sink said of the last record that it got alone.
     last_flow: Flow,
     /// The records that have arrived since this end last sent.
     streak: usize,
     /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
     unbroken: u8,
-    /// [`ANSWER_DELAY`], [`STREAM_DELAY`] and [`EXCHANGE_WAIT`] on this processor.
-    answer_pauses: u8,
-    stream_pauses: u8,
-    exchange_pauses: u8,
-    exchanges: Backoff,
+    waits: Waits,
     bursts: Backoff,
     /// How long the next poll leaves the peer's lines alone.
     pub pauses: u8,
@@ -128,17 +105,12 @@ impl Channel {
             quiet: 0,
             last_poll: 0,
             answered: false,
+            replied: false,
+            is_alone: false,
             last_flow: Flow::Continue,
             streak: 0,
             unbroken: 0,
-            answer_pauses: pauses_in(if *IS_AMD {
-                AMD_ANSWER_DELAY
-            } else {
-                ANSWER_DELAY
-            }),
-            stream_pauses: pauses_in(STREAM_DELAY),
-            exchange_pauses: pauses_in(EXCHANGE_WAIT),
-            exchanges: Backoff::default(),
+            waits: Waits::new(),
             bursts: Backoff::default(),
             pauses: 0,
             settled_at: Instant::now(),
@@ -150,15 +122,6 @@ impl Channel {
         self.socket = Some(socket);
     }
 
-    fn ours(&self) -> &Signals {
-        self.consumer.memory().reader()
-    }
-
-    #[inline(always)]
-    fn theirs(&self) -> &Signals {
-        self.producer.memory().reader()
-    }
-
     /// Sends a whole message without telling the peer, if that takes no decision.
     #[inline(always)]
     pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
@@ -166,7 +129,7 @@ impl Channel {
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
-            (self.pauses, self.streak) = (self.answer_pauses, 0);
+            (self.pauses, self.replied) = (self.waits.answer, mem::take(&mut self.streak) > 0);
             return true;
         }
         self.push_quickly(Label::Message { id, word }, first, second)
@@ -180,7 +143,9 @@ impl Channel {
         let pushed = self.producer.push_quickly(label, first, second);
         match (is_reply, pushed) {
             (true, true) => self.producer.hand_over(first.len() + second.len()),
-            (true, false) => self.producer.expect_replies(first.len() + second.len()),
+            (true, false) => {
+                (self.producer).expect_replies(first.len() + second.len(), self.is_alone)
+            }
             (false, _) => {}
         }
         pushed
@@ -243,44 +208,6 @@ impl Channel {
         Ok(taken)
     }
 
-    /// Whether the peer is sure to see what this end has just written.
-    #[inline(always)]
-    pub fn peer_is_hot(&self) -> bool {
-        compiler_fence(SeqCst);
-        self.theirs().attention.0.load(Relaxed) == Attention::Hot as u64
-    }
-
-    #[inline(always)]
-    pub fn announce(&self) {
-        if !self.peer_is_hot() {
-            self.rouse();
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn rouse(&self) {
-        let (cold, warm) = (Attention::Cold as u64, Attention::Warm as u64);
-        let attention = &self.theirs().attention.0;
-        // Pairs with the fence between turning cold and the last look at the ring.
-        fence(SeqCst);
-        if attention.load(Relaxed) == cold
-            && attention
-                .compare_exchange(cold, warm, SeqCst, Relaxed)
-                .is_ok()
-        {
-            self.ring();
-        }
-    }
-
-    fn ring(&self) {
-        let must_wake = (self.doorbell.as_ref()).is_none_or(|(bell, slot)| bell.ring(*slot));
-        if must_wake && let Some(socket) = &self.socket {
-            // A full socket is readable already, and a broken one is about to be reported.
-            let _ = Packet::new(Packet::WAKE, 0).send(socket, &[]);
-        }
-    }
-
     /// Where the next message or record is, if one has arrived.
     #[inline(always)]
     pub fn arrival(&self) -> Option<Arrival> {
@@ -317,43 +244,6 @@ impl Channel {
         }
     }
 
-    /// Gives the peer time to write, as a look before then would take its line away. With other
-    /// links to poll, that takes long enough.
-    #[inline(never)]
-    pub fn hold_off(&mut self) {
-        let pauses = mem::take(&mut self.pauses);
-        let streaming = self.streak >= STREAK;
-        // A stream that this end has answered is over.
-        if !streaming && pauses > self.answer_pauses {
-            return;
-        }
-        for _ in 0..pauses {
-            if !streaming
-                && (!self.consumer.is_empty() || self.shuttles.has_crossed(self.consumer.place()))
-            {
-                break;
-            }
-            spin_loop();
-        }
-    }
-
-    /// Waits a moment for a record, unless that has been in vain lately. Returns whether one came.
-    #[inline(always)]
-    pub fn await_exchange(&mut self) -> bool {
-        if !self.exchanges.is_due() {
-            return false;
-        }
-        for _ in 0..=self.exchange_pauses {
-            if !self.is_quiet() {
-                self.exchanges.hit();
-                return true;
-            }
-            spin_loop();
-        }
-        self.exchanges.miss();
-        false
-    }
-
     /// Delivers a bounded number of records, and returns how many.
     #[inline(always)]
     pub fn receive(
@@ -373,6 +263,7 @@ impl Channel {
         self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
         // An answer by the ring would wait for its line, so that travels meanwhile. Among several
         // peers, the next message is as likely to be for another.
+        self.is_alone = alone;
         if mem::take(&mut self.answered) && alone {
             self.producer.expect_push();
         }
@@ -405,7 +296,7 @@ impl Channel {
             }
             let Some(arrival) = self.arrival() else {
                 if self.streak + records >= STREAK {
-                    self.pauses = self.stream_pauses;
+                    self.pauses = self.waits.stream;
                 }
                 break;
             };
@@ -449,7 +340,7 @@ impl Channel {
             return false;
         }
         if self.consumer.is_empty() {
-            self.pauses = self.stream_pauses;
+            self.pauses = self.waits.stream;
             return false;
         }
         let taken = self.shuttles.due(self.consumer.place()).is_none()
@@ -497,29 +388,8 @@ impl Channel {
         if *IS_AMD && !self.consumer.is_near() {
             self.consumer.scrub();
         }
-        // A peer that waits for room polls this link, so being hot means the same as for records.
-        if self.consumer.return_credit() && !self.peer_is_hot() {
-            let wants_room = &self.theirs().wants_room.0;
-            // Pairs with the fence between asking for room and the last look at the credit.
-            fence(SeqCst);
-            if wants_room.load(Relaxed) != 0 && wants_room.swap(0, SeqCst) != 0 {
-                self.ring();
-            }
+        if self.consumer.return_credit() {
+            self.announce_room();
         }
-    }
-
-    /// Sets what the peer must do after writing.
-    pub fn ask_for(&mut self, attention: Attention) {
-        let before = mem::replace(&mut self.attention, attention);
-        self.ours().attention.0.store(attention as u64, Relaxed);
-        if before == Attention::Hot {
-            fence(SeqCst);
-            self.settled_at = Instant::now() + GRACE;
-        }
-    }
-
-    /// Has the peer ring the doorbell when it next returns credit.
-    pub fn ask_for_room(&self) {
-        self.ours().wants_room.0.store(1, Relaxed);
     }
 }

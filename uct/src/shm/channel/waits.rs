@@ -1,0 +1,137 @@
+//! When an end leaves the peer's cache lines alone. A look takes a line away from its writer.
+
+use std::hint::spin_loop;
+use std::mem;
+use std::time::Duration;
+
+use super::{Channel, STREAK};
+use crate::processor::{IS_AMD, is_recent_amd, pauses_in};
+use crate::shm::backoff::Backoff;
+use crate::shm::segment::LATER_LINES;
+
+/// The time between a send by a shuttle and the first look for its answer. AMD's cores pass a line
+/// on sooner.
+const ANSWER_DELAY: Duration = Duration::from_nanos(75);
+const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
+/// The same before a [claim](Channel::claim_answer), and what each later line of the message adds.
+const CLAIM_DELAY: Duration = Duration::from_nanos(115);
+const CLAIM_DELAY_A_LINE: Duration = Duration::from_nanos(30);
+/// The time between two claims, and their number.
+const CLAIM_GAP: Duration = Duration::from_nanos(80);
+const CLAIMS: usize = 4;
+/// The wait after catching up with a stream. A reader on the writer's heels takes every line away
+/// while it is being written; this lets the writer get a few lines ahead.
+const STREAM_DELAY: Duration = Duration::from_nanos(250);
+/// The longest wait for the other half of an [exchange](crate::shm::partner).
+const EXCHANGE_WAIT: Duration = Duration::from_nanos(1000);
+
+/// Those times as numbers of pauses, and how the longer waits have fared.
+pub(super) struct Waits {
+    pub answer: u8,
+    pub stream: u8,
+    /// By the number of later lines.
+    claim: [u8; LATER_LINES + 1],
+    claim_gap: u8,
+    exchange: u8,
+    /// Whether claims are known to pay on this processor.
+    may_claim: bool,
+    /// Whether the peer was last found to send at the same time as this end, and not in answer.
+    crosses: bool,
+    claims: Backoff,
+    exchanges: Backoff,
+}
+
+impl Waits {
+    pub fn new() -> Self {
+        Self {
+            answer: pauses_in(if *IS_AMD {
+                AMD_ANSWER_DELAY
+            } else {
+                ANSWER_DELAY
+            }),
+            stream: pauses_in(STREAM_DELAY),
+            claim: std::array::from_fn(|lines| {
+                pauses_in(CLAIM_DELAY + CLAIM_DELAY_A_LINE * lines as u32)
+            }),
+            claim_gap: pauses_in(CLAIM_GAP),
+            may_claim: is_recent_amd(),
+            crosses: false,
+            exchange: pauses_in(EXCHANGE_WAIT),
+            claims: Backoff::default(),
+            exchanges: Backoff::default(),
+        }
+    }
+}
+
+impl Channel {
+    /// Gives the peer time to write. With other links to poll, that takes long enough.
+    #[inline(never)]
+    pub fn hold_off(&mut self) {
+        let pauses = mem::take(&mut self.pauses);
+        if self.streak >= STREAK {
+            return (0..pauses).for_each(|_| spin_loop());
+        }
+        // A stream that this end has answered is over.
+        if pauses > self.waits.answer {
+            return;
+        }
+        // Between near cores a claim gains nothing, but it shows whether they still are.
+        if self.waits.may_claim
+            && self.replied
+            && !self.answered
+            && self.producer.distance.may_be_far()
+            && self.waits.claims.is_due()
+        {
+            return self.claim_answer();
+        }
+        for _ in 0..pauses {
+            if !self.consumer.is_empty() || self.shuttles.has_crossed(self.consumer.place()) {
+                break;
+            }
+            spin_loop();
+        }
+    }
+
+    /// Looks for the peer's next shuttle a few times, in a way that takes its line for writing. After
+    /// a plain look, this end's next message would first have to take it from the peer once more.
+    #[inline(never)]
+    fn claim_answer(&mut self) {
+        let crosses = self.waits.crosses;
+        let mut pauses = match crosses {
+            true => 0,
+            false => self.waits.claim[self.shuttles.later_lines()],
+        };
+        for _ in 0..CLAIMS {
+            if !(0..pauses).all(|_| self.consumer.is_empty().then(spin_loop).is_some()) {
+                break;
+            }
+            let claim = || self.shuttles.claim(crosses);
+            if self.producer.distance.observe(claim, |&found| found) {
+                return self.waits.claims.hit();
+            }
+            if self.shuttles.place().is_some() {
+                self.waits.crosses = !self.shuttles.claim(false);
+                break;
+            }
+            pauses = self.waits.claim_gap;
+        }
+        self.waits.claims.miss();
+    }
+
+    /// Waits a moment for a record, unless that has been in vain lately. Returns whether one came.
+    #[inline(always)]
+    pub fn await_exchange(&mut self) -> bool {
+        if !self.waits.exchanges.is_due() {
+            return false;
+        }
+        for _ in 0..=self.waits.exchange {
+            if !self.is_quiet() {
+                self.waits.exchanges.hit();
+                return true;
+            }
+            spin_loop();
+        }
+        self.waits.exchanges.miss();
+        false
+    }
+}
