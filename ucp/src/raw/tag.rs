@@ -15,8 +15,8 @@ use super::request::{Op, Receive, Request, Step};
 use super::wire::{self, id};
 use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 
-/// The requests in one `MATCHED`, which then fills two cache lines.
-const MATCHED_AT_ONCE: usize = 15;
+/// The requests in one `MATCHED`, which then fills a cache line.
+const MATCHED_AT_ONCE: usize = 7;
 
 impl Engine {
     /// Shelves a receive, if it is a plain one and no message waits for it.
@@ -224,7 +224,11 @@ impl Core {
             [] => self.chores.push_back(Chore::Confirm(from, first)),
             _ => self.tell(from, id::MATCHED, first, &[others.as_bytes()]),
         }
-        (count, self.after_match())
+        // The answer leaves after the poll. If that took a whole window, the ends would work by turns.
+        match count {
+            MATCHED_AT_ONCE => (count, Flow::Pause),
+            _ => (count, self.after_match()),
+        }
     }
 
     /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.
