@@ -39,6 +39,8 @@ impl Worker {
                 } else if is_last {
                     return polled;
                 }
+            } else {
+                self.dispatch_lent();
             }
             if self.engine().has_events() || !self.backlog.borrow().is_empty() {
                 self.dispatch_all();
@@ -62,6 +64,16 @@ impl Worker {
             self.dispatch_all();
         }
         earlier + polled
+    }
+
+    /// Runs the handlers of the oldest events, for as long as they are lent messages.
+    #[inline(never)]
+    fn dispatch_lent(&self) {
+        while self.backlog.borrow().is_empty() {
+            let message = self.engine().next_lent();
+            let Some(message) = message else { return };
+            active::arrived(self, &message);
+        }
     }
 
     #[inline(never)]

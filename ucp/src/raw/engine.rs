@@ -31,7 +31,7 @@ use super::shelf::Shelf;
 use super::sockets::Sockets;
 use super::stage::Stage;
 use super::timers::Timer;
-use super::{Context, Event, Outcome, wire};
+use super::{ActiveMessage, Context, Event, Outcome, wire};
 
 /// The bytes that may be sent between two progress calls. It bounds the time of one call, and how
 /// far a sender can run before it hears that it is throttled.
@@ -421,6 +421,12 @@ impl Engine {
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<(u64, Outcome)> {
         self.core.events.pop_completion()
+    }
+
+    /// The oldest event, if it is an active message that is lent.
+    #[inline(always)]
+    pub fn next_lent(&mut self) -> Option<ActiveMessage> {
+        self.core.events.pop_lent()
     }
 
     /// Takes the oldest events for as long as they are completions that `take` accepts, and returns

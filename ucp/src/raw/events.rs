@@ -134,12 +134,33 @@ impl Events {
         else {
             return None;
         };
+        self.pass();
+        Some((cookie, Outcome { result, len, word }))
+    }
+
+    #[inline(always)]
+    pub fn pop_lent(&mut self) -> Option<ActiveMessage> {
+        let &Entry::Active(message @ ActiveMessage { held: None, .. }) =
+            self.entries.get(self.next)?
+        else {
+            return None;
+        };
+        self.pass();
+        // With constants, the caller's code has no other case in it.
+        Some(ActiveMessage {
+            held: None,
+            rendezvous: false,
+            ..message
+        })
+    }
+
+    #[inline(always)]
+    fn pass(&mut self) {
         self.next += 1;
         if self.is_empty() {
             self.entries.clear();
             self.next = 0;
         }
-        Some((cookie, Outcome { result, len, word }))
     }
 
     /// Removes the oldest events for as long as they are completions that `take` accepts, and

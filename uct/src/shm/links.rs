@@ -29,7 +29,7 @@ pub(super) struct Links {
     /// How many polls there have been.
     polls: u64,
     doorbell: Doorbell,
-    /// Whether the next poll has loans to end, credit to return or links to report.
+    /// Whether the next poll has credit to return, or links to free or report.
     has_chores: bool,
     /// Links that owe credit, or are broken. They wait for the next poll, as records may be on loan
     /// or need an answer.
@@ -126,6 +126,7 @@ impl Links {
             }
             if self.lending {
                 self.retired.push(channel);
+                self.has_chores = true;
             }
         }
     }
@@ -168,7 +169,7 @@ impl Links {
             cold_path();
             events = self.do_chores(sink);
         }
-        self.polls += 1;
+        (self.polls, self.lending) = (self.polls + 1, false);
         let [link] = self.polled[..] else {
             return events + self.poll_several(sink);
         };
@@ -185,8 +186,8 @@ impl Links {
             return events + self.poll_several(sink);
         }
         let records = channel.receive(first, self.polls, true, sink, &mut self.lending);
-        if self.lending || channel.is_owing() {
-            self.leave_chores(link);
+        if channel.is_owing() {
+            self.note_debt(link);
         }
         events + records
     }
@@ -238,25 +239,23 @@ impl Links {
             return 0;
         };
         let records = channel.receive(first, self.polls, false, sink, &mut self.lending);
-        if self.lending || channel.is_owing() {
-            self.leave_chores(link);
+        if channel.is_owing() {
+            self.note_debt(link);
         }
         records
     }
 
-    /// Follows a delivery that has lent records, or left its link owing.
     #[inline(never)]
-    fn leave_chores(&mut self, link: Link) {
+    fn note_debt(&mut self, link: Link) {
         self.has_chores = true;
-        if self.channels[link].is_owing() {
-            self.owing.push(link);
-        }
+        self.owing.push(link);
     }
 
     #[inline(always)]
     pub fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
-        // Loans and broken links are among the chores.
-        !self.has_chores && (self.channels.get_mut(link)).is_some_and(|it| it.skim(take))
+        // Broken links are among the chores.
+        !(self.has_chores || self.lending)
+            && (self.channels.get_mut(link)).is_some_and(|it| it.skim(take))
     }
 
     pub fn is_dormant(&self) -> bool {
