@@ -137,6 +137,12 @@ pub trait Iface: Send {
         false
     }
 
+    /// The bytes a second that a long payload would now reach on a link, if the interface has found
+    /// that to be above its [`Attr::cost`]. It is asked before such payloads, and may measure then.
+    fn speed_now(&mut self, _link: Link) -> Option<f64> {
+        None
+    }
+
     /// Whether `progress` has nothing to do or to watch until another `&mut` method is called. The
     /// worker then leaves it out.
     fn is_dormant(&self) -> bool {

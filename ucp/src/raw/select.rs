@@ -178,6 +178,8 @@ pub(super) struct Plan {
     pub short_below: usize,
     /// The offers of host memory that need nothing of their sender, unless a setting rules them out.
     unattended: Vec<Line>,
+    /// Whether the settings leave both the threshold and the scheme to the costs.
+    is_free: bool,
     messages: [Table; TYPES],
     offers: [Table; TYPES],
     accesses: [[Table; TYPES]; TYPES],
@@ -218,6 +220,7 @@ impl Plan {
                 // A worker cannot read its own offer while it computes.
                 .filter(|_| inputs.messages.scope != Scope::Worker)
                 .collect(),
+            is_free: threshold.is_none() && config.scheme == Scheme::Auto,
             offers: offers.map(|lines| Table::envelope(&lines)),
             accesses: by_type(|local| {
                 by_type(|remote| Table::envelope(&inputs.access(local, remote)))
@@ -245,6 +248,19 @@ impl Plan {
             return fastest.map_or(Protocol::Eager, |line| line.protocol);
         }
         usual.protocol
+    }
+
+    /// Whether a long payload in host memory is better off as messages than on a one-sided lane, if
+    /// their link has just reached another `speed`.
+    pub fn is_outrun(
+        &self,
+        size: usize,
+        absence: f64,
+        speed: impl FnOnce() -> Option<f64>,
+    ) -> bool {
+        let usual = self.messages(MemoryType::Host).at(size);
+        let is_open = self.is_free && size >= LEAST_STREAMED && usual.protocol.lane().is_some();
+        is_open && speed().is_some_and(|it| size as f64 / it + absence < usual.seconds(size))
     }
 
     /// For a message that is offered, by choice or because it must be.
@@ -512,6 +528,20 @@ mod tests {
         own.messages.scope = Scope::Worker;
         let own = Plan::new(own, &Settings::defaults().read().unwrap());
         assert_eq!(own.message(MemoryType::Host, 10_000, 1.0), Protocol::Eager);
+    }
+
+    #[test]
+    fn a_link_that_has_become_faster_takes_long_payloads_from_a_lane() {
+        let outrun =
+            |settings, size, absence, speed| plan(settings).is_outrun(size, absence, || speed);
+        assert!(outrun(&[], 1 << 20, 0.0, Some(28e9)));
+        assert!(!outrun(&[], 1 << 20, 0.0, None));
+        assert!(!outrun(&[], 1 << 20, 0.0, Some(16e9)));
+        assert!(!outrun(&[], 1 << 20, 50e-6, Some(28e9)));
+        assert!(!outrun(&[], 100_000, 0.0, Some(28e9)));
+        for fixed in [&[("RNDV_SCHEME", "put_zcopy")], &[("RNDV_THRESH", "20k")]] {
+            assert!(!outrun(fixed, 1 << 20, 0.0, Some(28e9)));
+        }
     }
 
     #[test]

@@ -271,6 +271,13 @@ impl Engine {
         self.submit(to, request, Duty::MESSAGE)
     }
 
+    /// Whether messages would now carry this much host memory sooner than the plan's one-sided lane.
+    pub(super) fn is_outrun(&mut self, to: Key, len: usize, absence: f64) -> bool {
+        let endpoint = &self.core.endpoints[to];
+        let speed = || (endpoint.route).and_then(|it| self.net[it.iface].speed_now(it.link));
+        (endpoint.plan).is_outrun(len, absence, speed)
+    }
+
     /// Picks the protocol of the send at the head of the queue, and starts its message.
     pub(super) fn begin_send(&mut self, to: Key, key: Key) {
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
@@ -289,7 +296,19 @@ impl Engine {
                 let protocol = endpoint.plan.rendezvous(memory, len);
                 return self.offer(to, key, protocol);
             }
-            protocol => return self.offer(to, key, protocol),
+            protocol => {
+                let absence = self.core.absence.worst_seconds(len);
+                let is_outrun = memory == MemoryType::Host && self.is_outrun(to, len, absence);
+                return self.offer(
+                    to,
+                    key,
+                    if is_outrun {
+                        Protocol::Streamed
+                    } else {
+                        protocol
+                    },
+                );
+            }
         }
         self.core.counters.eager_sends += 1;
         let header = request.owned.as_deref().unwrap_or_default();

@@ -19,7 +19,7 @@ const PASSES: u8 = 8;
 impl Engine {
     /// Offers the stream send that is next, if that pays. Returns whether it did.
     pub(super) fn offer_stream(&mut self, to: Key, key: Key) -> bool {
-        let (endpoint, request) = (&mut self.core.endpoints[to], &mut self.core.requests[key]);
+        let (endpoint, request) = (&self.core.endpoints[to], &self.core.requests[key]);
         let cursor = &request.cursor;
         let line = endpoint.plan.stream_offer(cursor.memory(), cursor.len());
         let is_new = matches!(request.op, Op::StreamSend { started: false });
@@ -27,7 +27,15 @@ impl Engine {
         let Some(protocol) = line.filter(|_| may).map(|line| line.protocol) else {
             return false;
         };
-        let stream = &mut endpoint.stream;
+        let len = cursor.len();
+        // Any stream send may need its sender's progress, so no absence counts.
+        if self.is_outrun(to, len, 0.0) {
+            return false;
+        }
+        let (stream, request) = (
+            &mut self.core.endpoints[to].stream,
+            &mut self.core.requests[key],
+        );
         if stream.passes > 0 {
             stream.passes -= 1;
             return false;

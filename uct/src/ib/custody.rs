@@ -354,6 +354,7 @@ impl<W: Ward> Iface for Guarded<W> {
         fn close(&mut self, link: Link);
         fn progress(&mut self, sink: &mut dyn Sink) -> Activity;
         fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool;
+        fn speed_now(&mut self, link: Link) -> Option<f64>;
         fn ready(&mut self, source: u32, readiness: Readiness, sink: &mut dyn Sink);
         fn tick(&mut self, now: Instant, sink: &mut dyn Sink);
         fn arm(&mut self) -> Rest;

@@ -59,6 +59,11 @@ impl Distance {
         may
     }
 
+    /// Has the next crossing timed.
+    pub fn doubt(&mut self) {
+        self.untimed = self.untimed.map(|_| 0);
+    }
+
     /// Makes a `load`. If the value `is_new`, the peer has written its line, and so that crossed.
     #[inline(always)]
     pub fn observe<T>(&mut self, load: impl FnOnce() -> T, is_new: impl Fn(&T) -> bool) -> T {

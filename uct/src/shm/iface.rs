@@ -28,6 +28,7 @@ pub(super) struct Shm {
     links: Links,
     address: Address,
     cost: Cost,
+    near_bandwidth: Option<f64>,
     directory: Option<PathBuf>,
     acceptor: Acceptor,
     doorbell_file: OwnedFd,
@@ -56,6 +57,7 @@ impl Shm {
             acceptor: Acceptor::new(&address, directory.as_deref(), env.registrar.clone())?,
             address,
             cost: domain.cost,
+            near_bandwidth: domain.near_bandwidth,
             directory,
             doorbell_file,
             calls: Vec::new(),
@@ -229,6 +231,11 @@ impl Iface for Shm {
 
     fn skim(&mut self, link: Link, take: &mut dyn FnMut(Message<'_>) -> bool) -> bool {
         self.links.skim(link, take)
+    }
+
+    fn speed_now(&mut self, link: Link) -> Option<f64> {
+        self.near_bandwidth
+            .filter(|_| self.links.has_near_run(link))
     }
 
     fn is_dormant(&self) -> bool {

@@ -258,6 +258,12 @@ impl Links {
             && (self.channels.get_mut(link)).is_some_and(|it| it.skim(take))
     }
 
+    /// Whether a link's peer is near, and few others compete for the caches and the rings' budget.
+    pub fn has_near_run(&mut self, link: Link) -> bool {
+        self.polled.len() <= 2
+            && (self.channels.get_mut(link)).is_some_and(|it| it.producer.check_near())
+    }
+
     pub fn is_dormant(&self) -> bool {
         self.channels.is_empty() && !self.has_chores
     }

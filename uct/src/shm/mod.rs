@@ -62,7 +62,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .then(|| path::absolute(&config.socket_dir))
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
-    // Measured on Zen 4, where it is 11e9 between chiplets and 22e9 within one, and on Xeons.
+    // Measured on Xeons, and on Zen 4 and 5, where it is 11e9 to 16e9 between chiplets.
     let usual = if *IS_AMD { 16e9 } else { 5.5e9 };
     let cost = Cost {
         overhead: 10e-9,
@@ -72,6 +72,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     Ok(Arc::new(Domain {
         host: Host::this()?,
         cost,
+        near_bandwidth: (*IS_AMD && config.bandwidth.0.is_none()).then_some(28e9),
         directory,
         ring_budget: config.ring_budget.bytes(),
     }))
@@ -80,6 +81,8 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
 struct Domain {
     host: Host,
     cost: Cost,
+    /// The bandwidth between [near](distance) cores, where there are such and no setting gives it.
+    near_bandwidth: Option<f64>,
     directory: Option<PathBuf>,
     ring_budget: usize,
 }

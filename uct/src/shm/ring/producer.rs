@@ -277,6 +277,18 @@ impl<M: Memory> Producer<M> {
         }
     }
 
+    /// Whether the consumer is near. A ring that carries little would seldom find out, so until then
+    /// each call times the credit that the last one asked for.
+    pub fn check_near(&mut self) -> bool {
+        if !self.distance.is_near() {
+            self.distance.doubt();
+            // A send will report bad credit.
+            let _ = self.read_credit();
+            (self.credit_due, self.limit) = (0, 0);
+        }
+        self.distance.is_near()
+    }
+
     fn at_lap_end(&self) -> bool {
         self.head <= self.tail && self.tail >= self.size
     }

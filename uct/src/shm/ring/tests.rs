@@ -165,7 +165,7 @@ proptest! {
     #[test]
     fn it_behaves_like_a_deque(
         budget in prop_oneof![Just(0), Just(2048), Just(1 << 20)],
-        steps in vec((0..16, lengths()), 0..600),
+        steps in vec((0..17, lengths()), 0..600),
     ) {
         let mut rig = Rig::new(budget);
         for (step, len) in steps {
@@ -177,6 +177,7 @@ proptest! {
                 12 => rig.producer.prepare(),
                 13 => rig.producer.shrink(&mut rig.budget),
                 14 => rig.drain(),
+                15 => assert!(!rig.producer.check_near()),
                 _ => {
                     rig.drain();
                     assert_eq!(rig.producer.is_waiting(), rig.producer.end_wait());
