@@ -130,7 +130,10 @@ def describe(times: dict[str, list[float]]) -> str:
 
 def has_skeleton(options: argparse.Namespace) -> bool:
     is_even = all(size % (8 * options.ranks) == 0 for size in options.s)
-    fits = {"ucp": options.s == [8], "mpi": is_even and set(options.t) <= {"alltoall", "allreduce"}}
+    fits = {
+        "ucp": max(options.s) <= (4096 if options.t == ["latency"] else 8),
+        "mpi": is_even and set(options.t) <= {"alltoall", "allreduce"},
+    }
     return bool(options.x == "shm" and fits.get(options.mode))
 
 
@@ -171,7 +174,7 @@ def parse() -> argparse.Namespace:
         parser.error("--runs takes 1 or more")
     if options.skeleton and not has_skeleton(options):
         parser.error(
-            "--skeleton needs -x shm, and either the mode ucp with -s 8, "
+            "--skeleton needs -x shm, and either the mode ucp with -s 8 (up to 4k with -t latency), "
             "or mpi with collectives whose words divide among the ranks"
         )
     return options

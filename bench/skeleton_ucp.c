@@ -1,8 +1,9 @@
 /* The least that can stand behind `on_ucp.c`'s calls, to show what any library could gain there.
  *
- * It is no library: it takes at most 8 bytes, checks no argument, matches no tag, and has no flow
- * control, failures or threads. It relies on the tag naming the sender, and on the barriers to keep
- * a ring from overflowing. It must be preloaded, so that the ranks inherit its memory. */
+ * It is no library: it takes 8 bytes, or a page in ping-pong, checks no argument, matches no tag, and
+ * has no flow control, failures or threads. It relies on the tag naming the sender, and on the
+ * barriers to keep a ring from overflowing. It must be preloaded, so that the ranks inherit its
+ * memory. */
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 
 #include "port.h"
 
-enum { SLOTS = 4 * MAX_WINDOW };
+enum { SLOTS = 4 * MAX_WINDOW, LINE = 64, PAGE = 4096, PAGES = 4 };
 
 struct slot {
     _Atomic uint64_t number;
@@ -22,10 +23,13 @@ struct slot {
 
 struct receive {
     ucs_status_t status;
+    unsigned size;
     void *buffer;
 };
 
 static struct slot (*rings)[MAX_RANKS][SLOTS];
+/* Two ranks' long payloads. The gaps keep a reader's processor from reading ahead into the next. */
+static char (*pages)[PAGES][2 * PAGE];
 
 static struct ucp_ep {
     struct slot *to, *from;
@@ -40,13 +44,28 @@ __attribute__((constructor)) static void share_rings(void)
 {
     int flags = MAP_SHARED | MAP_ANONYMOUS;
     rings = mmap(NULL, MAX_RANKS * sizeof *rings, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (rings == MAP_FAILED)
+    pages = mmap(NULL, 2 * sizeof *pages, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (rings == MAP_FAILED || pages == MAP_FAILED)
         abort();
+}
+
+/* Afterwards it takes the next page from the reader's cache, while that is busy with this one. */
+__attribute__((noinline)) static void *send_long(ucp_ep_h peer, const void *buffer, size_t size)
+{
+    struct slot *slot = &peer->to[peer->sent % SLOTS];
+    memcpy(pages[rank][peer->sent++ % PAGES], buffer, size);
+    atomic_store_explicit(&slot->number, peer->sent, memory_order_release);
+    volatile char *next = pages[rank][peer->sent % PAGES];
+    for (size_t at = 0; at < size; at += LINE)
+        next[at] = 0;
+    return NULL;
 }
 
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h peer, const void *buffer, size_t size, ucp_tag_t,
                                   const ucp_request_param_t *)
 {
+    if (size > sizeof peer->to->payload)
+        return send_long(peer, buffer, size);
     struct slot *slot = &peer->to[peer->sent++ % SLOTS];
     if (size)
         memcpy(&slot->payload, buffer, sizeof slot->payload);
@@ -54,12 +73,12 @@ ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h peer, const void *buffer, size_t size
     return NULL;
 }
 
-ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h, void *buffer, size_t, ucp_tag_t tag, ucp_tag_t,
-                                  const ucp_request_param_t *)
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h, void *buffer, size_t size, ucp_tag_t tag,
+                                  ucp_tag_t, const ucp_request_param_t *)
 {
     struct ucp_ep *peer = &peers[tag >> 32];
     struct receive *receive = &peer->receives[peer->posted++ % SLOTS];
-    *receive = (struct receive){UCS_INPROGRESS, buffer};
+    *receive = (struct receive){UCS_INPROGRESS, size, buffer};
     awaited |= (uint64_t)1 << (tag >> 32);
     return receive;
 }
@@ -74,8 +93,10 @@ unsigned ucp_worker_progress(ucp_worker_h)
             struct receive *receive = &peer->receives[peer->received % SLOTS];
             if (atomic_load_explicit(&slot->number, memory_order_acquire) <= peer->received)
                 break;
-            if (receive->buffer)
+            if (receive->size == sizeof slot->payload)
                 memcpy(receive->buffer, &slot->payload, sizeof slot->payload);
+            else if (receive->size)
+                memcpy(receive->buffer, pages[!rank][peer->received % PAGES], receive->size);
             receive->status = UCS_OK;
         }
         if (peer->received == peer->posted)
