@@ -52,7 +52,9 @@ fn a_flood_is_held_back_and_its_last_message_comes_first() {
 
 #[test]
 fn denied_cross_memory_attach_gives_way_to_copies_with_one_warning() {
-    assert_lines(&meet("denial", LOCAL, ""), &[&["WARN", "cma", "denied"]]);
+    // Between some cores, messages are faster and would be chosen anyway.
+    let lines = meet("denial", LOCAL, "UCX_RNDV_SCHEME=put_zcopy");
+    assert_lines(&lines, &[&["WARN", "cma", "denied"]]);
 }
 
 #[test]

@@ -226,18 +226,17 @@ impl Core {
 
     /// All of a held message's payload has arrived.
     pub fn held_complete(&mut self, key: Key) -> Flow {
-        if self
-            .held
-            .get(key)
-            .is_some_and(|message| message.place == Place::Arriving)
-        {
+        let Some(&Message { from, place, .. }) = self.held.get(key) else {
+            return Flow::Continue;
+        };
+        if place == Place::Arriving {
             self.raise_held(key);
             return Flow::Pause;
         }
         // A throttle leaves only after the poll, and until then its sender refills the link.
-        match self.throttling.is_empty() {
-            true => Flow::Continue,
-            false => Flow::Pause,
+        match self.endpoints.get(from).is_some_and(|it| it.throttling) {
+            true => Flow::Pause,
+            false => Flow::Continue,
         }
     }
 

@@ -257,3 +257,17 @@ fn a_close_ends_a_receive_that_is_offered_bytes() {
     assert_eq!(status(pair.finish(receive)), Err(Status::Canceled));
     pair.finish(send).unwrap();
 }
+
+/// Between cores that share a cache, they change their protocol on the way.
+#[test]
+fn long_sends_stay_whole_and_in_order_while_the_link_is_measured() {
+    let pair = Pair::with(Route::Cma, &[("RNDV_SCHEME", "auto")]);
+    const LEN: usize = 2 << 20;
+    for round in 0..scaled(24) {
+        pair.exchange(LEN + round as usize);
+        let receive = pair.ba.stream_recv_exact(vec![0; LEN]).start();
+        let send = pair.ab.stream_send(pattern(round, LEN)).start();
+        let got = pair.finish(receive).unwrap();
+        assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
+    }
+}

@@ -144,7 +144,7 @@ impl Channel {
         match (is_reply, pushed) {
             (true, true) => self.producer.hand_over(first.len() + second.len()),
             (true, false) => {
-                (self.producer).expect_replies(first.len() + second.len(), self.is_alone)
+                (self.producer).expect_replies(first.len() + second.len(), self.is_alone && *IS_AMD)
             }
             (false, _) => {}
         }

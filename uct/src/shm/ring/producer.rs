@@ -216,11 +216,11 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Comes before a reply that takes a decision. A wrap costs the reader one more miss, which
-    /// should not come with every few replies. A link that is in use `alone` may fill more cache.
+    /// should not come with every few replies. If it is `roomy`, it may fill more of the cache.
     #[inline(always)]
-    pub fn expect_replies(&mut self, len: usize, alone: bool) {
+    pub fn expect_replies(&mut self, len: usize, roomy: bool) {
         let size = record_size(len);
-        self.is_cramped |= match alone {
+        self.is_cramped |= match roomy {
             true => size * REPLIES_IN_A_LAP > self.size,
             false => size > M::MIN_SIZE / 4 && self.size == M::MIN_SIZE,
         };

@@ -254,12 +254,12 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
 }
 
 #[test]
-fn long_replies_double_a_ring_once_unless_it_is_alone() {
+fn long_replies_double_a_ring_once_unless_it_is_roomy() {
     let (once, most) = (Plain::MIN_SIZE, Plain::MAX_SIZE - Plain::MIN_SIZE);
-    for (len, alone, growth) in [(200, false, 0), (300, false, once), (200, true, most)] {
+    for (len, roomy, growth) in [(200, false, 0), (300, false, once), (200, true, most)] {
         let mut rig = Rig::new(1 << 20);
         for _ in 0..100 {
-            rig.producer.expect_replies(len, alone);
+            rig.producer.expect_replies(len, roomy);
             assert!(rig.push(len).unwrap());
             rig.drain();
         }
