@@ -76,6 +76,8 @@ pub(super) struct Channel {
     streak: usize,
     /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
     unbroken: u8,
+    /// Whether the last poll that found records found several.
+    is_in_bulk: bool,
     waits: Waits,
     bursts: Backoff,
     /// How long the next poll leaves the peer's lines alone.
@@ -110,6 +112,7 @@ impl Channel {
             last_flow: Flow::Continue,
             streak: 0,
             unbroken: 0,
+            is_in_bulk: false,
             waits: Waits::new(),
             bursts: Backoff::default(),
             pauses: 0,
@@ -125,7 +128,9 @@ impl Channel {
     /// Sends a whole message without telling the peer, if that takes no decision.
     #[inline(always)]
     pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
+        // Amid a window of messages, a shuttle and the wait for its answer only break the run.
         if self.shuttles.is_ready_for(first.len() + second.len())
+            && !self.is_in_bulk
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
@@ -304,7 +309,8 @@ impl Channel {
         }
         self.streak += records;
         // Two may be just an acknowledgement and an answer.
-        self.unbroken = if records > 2 { UNBROKEN } else { 0 };
+        self.is_in_bulk = records > 2;
+        self.unbroken = if self.is_in_bulk { UNBROKEN } else { 0 };
         *lending |= lent;
         records
     }
