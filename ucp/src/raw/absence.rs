@@ -8,7 +8,7 @@ use std::time::Instant;
 /// The least number of batches that must follow a long absence before it is forgotten.
 const MEMORY: u8 = 32;
 
-/// The long sends that were left pending since the program last made progress.
+/// The long sends since the program last made progress, from the first that was left pending.
 #[derive(Clone, Copy)]
 struct Batch {
     first: Instant,

@@ -186,7 +186,9 @@ impl Engine {
         }
         let posted = (self.send_eagerly(to, &send, header, &mut cursor, cookie))
             .unwrap_or_else(|| self.queue_send(to, send, header, cursor, cookie));
-        if len > Attr::MIN_WHOLE && matches!(posted, Posted::Pending(_)) {
+        // One that ends at once counts too, or the time of its copy would pass for an absence.
+        let is_open = matches!(posted, Posted::Pending(_)) || self.core.absence.is_running();
+        if len > Attr::MIN_WHOLE && is_open {
             self.core.absence.begin(len);
         }
         posted
