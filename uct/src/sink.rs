@@ -46,6 +46,12 @@ pub trait Sink {
         (0, Flow::Continue)
     }
 
+    /// The word of the next message, if just one is waited for. A transport may then look first
+    /// where that word came from before.
+    fn awaited(&self) -> Option<u64> {
+        None
+    }
+
     /// More payload of the link's last cut message arrived. Whole messages may come in between.
     fn body(&mut self, token: u64, bytes: &[u8]) -> Flow;
 

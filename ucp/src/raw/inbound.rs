@@ -405,6 +405,15 @@ impl Sink for Core {
         }
     }
 
+    fn awaited(&self) -> Option<u64> {
+        let only = match (self.shelf.is_empty(), self.receives.is_empty()) {
+            (false, true) => self.shelf.only(),
+            (true, false) => self.receives.only(),
+            _ => None,
+        };
+        only.map(|pattern| pattern.bits)
+    }
+
     fn body(&mut self, token: u64, bytes: &[u8]) -> Flow {
         let from = match self.sender(token) {
             Some((_, Some(from))) => from,

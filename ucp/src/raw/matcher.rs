@@ -138,6 +138,13 @@ impl Receives {
         self.queue.is_empty() && self.masks.is_empty()
     }
 
+    /// What the one receive accepts, if it is plain that there is no other.
+    #[inline]
+    pub fn only(&self) -> Option<Pattern> {
+        let is_alone = self.queue.len() == 1 && self.masks.is_empty();
+        is_alone.then(|| self.queue[0].0)
+    }
+
     #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, key: Key, order: u64) {
         self.queue.push_back((pattern, key, order));

@@ -283,7 +283,6 @@ impl Iface for Shm {
         word: u64,
         payload: &[u8],
     ) -> Result<Sent, Status> {
-        self.links.turns.sent(link);
         // Each size of record gets its own code. Longer ones need a call to copy them, which would
         // cost these some registers.
         let is_sent = match payload.len() {

@@ -11,7 +11,7 @@ use ucs::{Status, slab::Slab};
 
 use super::channel::{Attention, Channel};
 use super::doorbell::{Doorbell, MARKS, bits};
-use super::partner::Turns;
+use super::partner::Partners;
 use super::ring::Budget;
 
 use crate::{Link, Message, Registrar, Rest, Sink};
@@ -25,7 +25,7 @@ pub(super) struct Links {
     pub channels: Slab<Channel>,
     pub budget: Budget,
     polled: Vec<Link>,
-    pub turns: Turns,
+    partners: Partners,
     /// How many polls there have been.
     polls: u64,
     doorbell: Doorbell,
@@ -55,7 +55,7 @@ impl Links {
             channels: Slab::new(),
             budget: Budget::new(budget),
             polled: Vec::new(),
-            turns: Turns::NONE,
+            partners: Partners::new(),
             polls: 0,
             doorbell,
             has_chores: false,
@@ -192,15 +192,25 @@ impl Links {
         events + records
     }
 
-    /// Looks at all the links before it acts on any, so that their cache misses overlap.
     #[inline(never)]
     fn poll_several(&mut self, sink: &mut dyn Sink) -> usize {
-        if let Some(link) = self.turns.partner()
-            && (self.channels.get_mut(link)).is_some_and(|it| it.polled && it.await_exchange())
+        let awaited = sink.awaited();
+        if let Some(word) = awaited
+            && let Some(link) = self.partners.guess(word)
+            && (self.channels.get_mut(link)).is_some_and(|it| it.polled && it.await_partner())
             && let records @ 1.. = self.receive_among_several(link, sink)
         {
+            if sink.awaited().is_none() {
+                self.partners.brought(word, link);
+            }
             return records;
         }
+        self.poll_all(awaited, sink)
+    }
+
+    /// Looks at all the links before it acts on any, so that their cache misses overlap.
+    #[inline(never)]
+    fn poll_all(&mut self, mut awaited: Option<u64>, sink: &mut dyn Sink) -> usize {
         let (mut events, mut unprepared) = (0, false);
         for first in (0..self.polled.len()).step_by(u64::BITS as usize) {
             let mut news = 0;
@@ -210,7 +220,11 @@ impl Links {
                 unprepared |= channel.producer.is_unprepared();
             }
             for bit in bits(news) {
-                events += self.receive_among_several(self.polled[first + bit], sink);
+                let link = self.polled[first + bit];
+                events += self.receive_among_several(link, sink);
+                if let Some(word) = awaited.take_if(|_| sink.awaited().is_none()) {
+                    self.partners.brought(word, link);
+                }
             }
         }
         if unprepared && events == 0 {
@@ -226,7 +240,6 @@ impl Links {
 
     #[inline(always)]
     fn receive_among_several(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
-        self.turns.heard = link;
         let channel = &mut self.channels[link];
         if let Some(earlier) = channel.after {
             cold_path();

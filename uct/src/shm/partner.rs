@@ -1,7 +1,8 @@
-//! The guess that a worker waits for the one peer that it has just turned to.
+//! The guess at which link will bring the one message that a worker waits for.
 //!
-//! That is how the steps of a collective go. Watching only that link notices its message sooner, and
-//! leaves the other links' cache lines with the peers that are about to write them.
+//! The steps of a collective each wait for one peer, which sends the same word as last time. Watching
+//! only that link notices its message sooner, and leaves the other links' cache lines with the peers
+//! that are about to write them.
 
 #![forbid(unsafe_code)]
 
@@ -9,38 +10,45 @@ use crate::Link;
 
 /// The most guesses between two looks at all the links.
 const MOST_IN_A_ROW: u8 = 64;
+const REMEMBERED: usize = 128;
 
-/// What a worker has sent and received lately.
-pub(super) struct Turns {
-    /// The sends since the last poll, and the link of the latest.
-    sends: u32,
-    addressee: Link,
-    /// The link that last brought something.
-    pub heard: Link,
+/// Which links have lately brought the awaited words.
+pub(super) struct Partners {
+    /// By a word's hash. Words that share a place only make for a wrong guess.
+    senders: Box<[Link; REMEMBERED]>,
+    /// The link that brought the last one.
+    latest: Link,
     in_a_row: u8,
 }
 
-impl Turns {
-    pub const NONE: Self = Self {
-        sends: 0,
-        addressee: Link::NONE,
-        heard: Link::NONE,
-        in_a_row: 0,
-    };
-
-    #[inline(always)]
-    pub fn sent(&mut self, link: Link) {
-        (self.sends, self.addressee) = (self.sends.wrapping_add(1), link);
+impl Partners {
+    pub fn new() -> Self {
+        Self {
+            senders: Box::new([Link::NONE; _]),
+            latest: Link::NONE,
+            in_a_row: 0,
+        }
     }
 
-    /// The link to watch in this poll. A reply makes none, or a server would favour one client.
     #[inline(always)]
-    pub fn partner(&mut self) -> Option<Link> {
-        let is_exchange = std::mem::take(&mut self.sends) == 1
-            && self.addressee != self.heard
-            && self.in_a_row < MOST_IN_A_ROW;
-        self.in_a_row = if is_exchange { self.in_a_row + 1 } else { 0 };
-        is_exchange.then_some(self.addressee)
+    fn sender(&mut self, word: u64) -> &mut Link {
+        let hash = word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        &mut self.senders[(hash >> (u64::BITS - REMEMBERED.ilog2())) as usize]
+    }
+
+    /// Notes the link that has ended the wait for a word.
+    #[inline(always)]
+    pub fn brought(&mut self, word: u64, link: Link) {
+        (*self.sender(word), self.latest) = (link, link);
+    }
+
+    /// The link to watch in this poll. It is never the same twice, or a server would favour one client.
+    #[inline(always)]
+    pub fn guess(&mut self, word: u64) -> Option<Link> {
+        let link = *self.sender(word);
+        let is_due = link != self.latest && self.in_a_row < MOST_IN_A_ROW;
+        self.in_a_row = if is_due { self.in_a_row + 1 } else { 0 };
+        is_due.then_some(link)
     }
 }
 
@@ -51,19 +59,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_lone_send_to_a_new_peer_makes_a_partner() {
-        let (mut turns, mut links) = (Turns::NONE, Slab::new());
-        let [a, b] = [(); 2].map(|()| links.insert(()));
-        let mut after = |heard, sends: &[Link]| {
-            turns.heard = heard;
-            sends.iter().for_each(|&link| turns.sent(link));
-            turns.partner()
-        };
-        assert_eq!(after(a, &[b]), Some(b));
-        for sends in [&[][..], &[a], &[a, b], &[b, b]] {
-            assert_eq!(after(a, sends), None);
+    fn each_step_of_a_collective_is_guessed_from_its_second_round() {
+        let (mut partners, mut links) = (Partners::new(), Slab::new());
+        let steps = [1, 2, 4, 8].map(|rank: u64| (rank << 20, links.insert(())));
+        let mut hits = 0;
+        for (word, link) in steps.into_iter().cycle().take(4 + 650) {
+            hits += usize::from(partners.guess(word) == Some(link));
+            partners.brought(word, link);
         }
-        let guesses = (0..1000).map_while(|_| after(a, &[b]));
-        assert_eq!(guesses.count(), usize::from(MOST_IN_A_ROW));
+        // The others were looks at all the links.
+        assert_eq!(hits, 640);
+    }
+
+    #[test]
+    fn clients_that_share_a_word_are_never_favoured() {
+        let (mut partners, mut links) = (Partners::new(), Slab::new());
+        let [a, b] = [(); 2].map(|()| links.insert(()));
+        for link in [a, a, b, a, b, b] {
+            assert_eq!(partners.guess(7), None);
+            partners.brought(7, link);
+        }
     }
 }

@@ -84,8 +84,13 @@ impl Shelf {
     /// other peers are a step ahead.
     #[inline(always)]
     pub fn refuses(&self, tag: u64) -> bool {
-        self.is_empty()
-            || self.tail - self.head == 1 && !self.places[self.slot(self.head)].pattern.accepts(tag)
+        self.is_empty() || self.only().is_some_and(|it| !it.accepts(tag))
+    }
+
+    /// What the one receive accepts, if it is plain that there is no other.
+    #[inline(always)]
+    pub fn only(&self) -> Option<Pattern> {
+        (self.tail - self.head == 1).then(|| self.places[self.slot(self.head)].pattern)
     }
 
     /// Adds a receive, if there is room.

@@ -32,6 +32,7 @@ const BURST: usize = 32;
 const STREAK: usize = 12;
 /// After this many polls that each found one record, more are likely to wait behind it.
 const UNBROKEN: u8 = 32;
+
 #[derive(Clone, Copy)]
 pub(super) enum Arrival {
     Shuttle(bool),

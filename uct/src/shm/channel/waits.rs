@@ -22,8 +22,9 @@ const CLAIMS: usize = 4;
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
-/// The longest wait for the other half of an [exchange](crate::shm::partner).
-const EXCHANGE_WAIT: Duration = Duration::from_nanos(1000);
+/// How often one poll looks for a [partner](crate::shm::partner)'s message: about a microsecond's worth.
+/// Pauses between the looks would make a short all-reduce up to a tenth slower.
+const PARTNER_LOOKS: usize = 192;
 
 /// Those times as numbers of pauses, and how the longer waits have fared.
 pub(super) struct Waits {
@@ -32,13 +33,12 @@ pub(super) struct Waits {
     /// By the number of later lines.
     claim: [u8; LATER_LINES + 1],
     claim_gap: u8,
-    exchange: u8,
     /// Whether claims are known to pay on this processor.
     may_claim: bool,
     /// Whether the peer was last found to send at the same time as this end, and not in answer.
     crosses: bool,
     claims: Backoff,
-    exchanges: Backoff,
+    partners: Backoff,
 }
 
 impl Waits {
@@ -56,9 +56,8 @@ impl Waits {
             claim_gap: pauses_in(CLAIM_GAP),
             may_claim: is_recent_amd(),
             crosses: false,
-            exchange: pauses_in(EXCHANGE_WAIT),
             claims: Backoff::default(),
-            exchanges: Backoff::default(),
+            partners: Backoff::default(),
         }
     }
 }
@@ -120,18 +119,15 @@ impl Channel {
 
     /// Waits a moment for a record, unless that has been in vain lately. Returns whether one came.
     #[inline(always)]
-    pub fn await_exchange(&mut self) -> bool {
-        if !self.waits.exchanges.is_due() {
+    pub fn await_partner(&mut self) -> bool {
+        if !self.waits.partners.is_due() {
             return false;
         }
-        for _ in 0..=self.waits.exchange {
-            if !self.is_quiet() {
-                self.waits.exchanges.hit();
-                return true;
-            }
-            spin_loop();
+        let has_come = (0..PARTNER_LOOKS).any(|_| !self.is_quiet());
+        match has_come {
+            true => self.waits.partners.hit(),
+            false => self.waits.partners.miss(),
         }
-        self.waits.exchanges.miss();
-        false
+        has_come
     }
 }
