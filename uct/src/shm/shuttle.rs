@@ -82,8 +82,7 @@ impl Shuttles {
         line.touch(self.sent);
         // It changes nothing. A prefetch may be dropped, and other idle updates compile to loads.
         let (Ok(header) | Err(header)) = line.header.compare_exchange(0, 0, Relaxed, Relaxed);
-        let stamp = header >> STAMP_SHIFT & ((1 << STAMP_BITS) - 1);
-        stamp == self.theirs && !self.held[usize::from(self.latest ^ crosses)]
+        self.is_next(header >> STAMP_SHIFT) && !self.held[usize::from(self.latest ^ crosses)]
     }
 
     /// Whether this end holds a line, and a message of this length should take it.
@@ -119,6 +118,12 @@ impl Shuttles {
         }
     }
 
+    /// Whether an address has the stamp of the peer's next message.
+    #[inline(always)]
+    fn is_next(&self, address: u64) -> bool {
+        address & ((1 << STAMP_BITS) - 1) == self.theirs
+    }
+
     #[inline(always)]
     fn is_due_on(&self, line: bool, place: usize) -> bool {
         self.address(line) == (place as u64) << STAMP_BITS | self.theirs
@@ -145,7 +150,7 @@ impl Shuttles {
     #[inline(always)]
     pub fn place(&self) -> Option<usize> {
         let mut addresses = [false, true].into_iter().map(|line| self.address(line));
-        let next = addresses.find(|address| address & ((1 << STAMP_BITS) - 1) == self.theirs)?;
+        let next = addresses.find(|&address| self.is_next(address))?;
         Some((next >> STAMP_BITS) as usize)
     }
 

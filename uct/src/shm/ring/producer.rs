@@ -7,11 +7,12 @@ use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
 use super::{line_start, record_end, record_size};
+use crate::processor::is_recent_amd;
 use crate::shm::distance::Distance;
 
 /// From this length, a record's lines are worth fetching together.
 const LONG: usize = 384;
-const LONGEST_HANDED: usize = 1100;
+const LONGEST_HANDED: usize = 4200;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a send and an idle poll clear at once, so that the cache misses overlap.
@@ -210,7 +211,10 @@ impl<M: Memory> Producer<M> {
     /// the writer, so it suits only a lone record of moderate size.
     #[inline(always)]
     pub fn hand_over(&mut self, len: usize) {
-        if (INLINE + 1..=LONGEST_HANDED).contains(&len) && self.burst <= record_size(len) + HALF {
+        if (INLINE + 1..=LONGEST_HANDED).contains(&len)
+            && self.burst <= record_size(len) + HALF
+            && !self.distance.is_near()
+        {
             self.memory.demote(self.tail + LINE - self.burst..self.tail);
         }
     }
@@ -253,12 +257,13 @@ impl<M: Memory> Producer<M> {
         };
         let stop = goal.min(*clean + PREPARE_STEP);
         if *clean < stop {
+            self.memory.fetch_for_writing(*clean..stop);
             self.memory.clear(mem::replace(clean, stop)..stop);
         }
         if stop == goal {
             (self.burst, self.kept) = (0, wanted.min(KEPT_MOST));
-            let is_worth_keeping =
-                (LONG..M::MIN_SIZE).contains(&wanted) && !self.distance.is_near();
+            let is_worth_keeping = (LONG..M::MIN_SIZE).contains(&wanted)
+                && !(self.distance.is_near() && is_recent_amd());
             self.keeps = if is_worth_keeping { KEEPS } else { 0 };
         }
     }
