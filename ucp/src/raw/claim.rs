@@ -23,6 +23,21 @@ pub(super) struct Claim<'a> {
     pub serial: u32,
 }
 
+/// Chunks that one end must copy.
+#[derive(Debug, PartialEq)]
+pub(super) struct Taken {
+    pub chunks: Range<u32>,
+    /// Whether they were the last. Asking for more would only take the word from the peer's cache.
+    pub is_last: bool,
+}
+
+impl Taken {
+    fn of(chunks: Range<u32>, untaken: Range<u32>) -> Self {
+        let is_last = chunks == untaken;
+        Self { chunks, is_last }
+    }
+}
+
 impl Claim<'_> {
     /// Sender: starts the offer. The message that announces it publishes this store.
     pub fn open(self, chunks: u32) {
@@ -38,10 +53,19 @@ impl Claim<'_> {
             let new = change(untaken(word)).filter(|_| self.stands(word))?;
             Some(word & !(COMMITTED - 1) | u64::from(new.start) << COUNT_BITS | u64::from(new.end))
         };
-        self.word
-            .fetch_update(Ordering::AcqRel, Ordering::Acquire, next)
-            .ok()
-            .map(untaken)
+        self.exchange(next).map(untaken)
+    }
+
+    /// Replaces the word unless `next` declines, and returns the old one. It starts by writing, as
+    /// after a load the cache line would have to cross a second time.
+    fn exchange(self, next: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let (mut expected, mut new) = (0, 0);
+        loop {
+            match (self.word).compare_exchange(expected, new, Ordering::AcqRel, Ordering::Acquire) {
+                Ok(old) => return (old != 0).then_some(old),
+                Err(found) => (expected, new) = (found, next(found)?),
+            }
+        }
     }
 
     fn stands(self, word: u64) -> bool {
@@ -49,17 +73,17 @@ impl Claim<'_> {
     }
 
     /// Receiver: takes up to `count` of the first untaken chunks.
-    pub fn take_front(self, count: u32) -> Option<Range<u32>> {
+    pub fn take_front(self, count: u32) -> Option<Taken> {
         let cut = |it: &Range<u32>| it.start.saturating_add(count).min(it.end);
         let old = self.update(|it| (!it.is_empty()).then(|| cut(&it)..it.end))?;
-        Some(old.start..cut(&old))
+        Some(Taken::of(old.start..cut(&old), old))
     }
 
     /// Sender: takes up to `count` of the last untaken chunks.
-    pub fn take_back(self, count: u32) -> Option<Range<u32>> {
+    pub fn take_back(self, count: u32) -> Option<Taken> {
         let cut = |it: &Range<u32>| it.end.saturating_sub(count).max(it.start);
         let old = self.update(|it| (!it.is_empty()).then(|| it.start..cut(&it)))?;
-        Some(cut(&old)..old.end)
+        Some(Taken::of(cut(&old)..old.end, old))
     }
 
     /// Receiver: lets the sender take no more, and returns the first chunk that it took.
@@ -71,9 +95,7 @@ impl Claim<'_> {
     pub fn commit(self) -> bool {
         // The release orders our reads of the payload before the acquire in `withdraw`.
         let next = |word| self.stands(word).then_some(word | COMMITTED);
-        self.word
-            .fetch_update(Ordering::AcqRel, Ordering::Acquire, next)
-            .is_ok()
+        self.exchange(next).is_some()
     }
 
     /// Sender: ends the offer. Returns false if the receiver had committed.
@@ -107,12 +129,12 @@ mod tests {
         let (front, back) = std::thread::scope(|scope| {
             let back = scope.spawn(|| {
                 std::iter::from_fn(|| claim.take_back(3))
-                    .flatten()
+                    .flat_map(|it| it.chunks)
                     .collect()
             });
             (
                 std::iter::from_fn(|| claim.take_front(2))
-                    .flatten()
+                    .flat_map(|it| it.chunks)
                     .collect(),
                 back.join().unwrap(),
             )
@@ -144,6 +166,17 @@ mod tests {
             (None, None, false)
         );
         assert!(new.commit() && !new.withdraw());
+        assert_eq!((new.take_back(1), new.commit()), (None, false));
+    }
+
+    #[test]
+    fn only_the_take_that_leaves_nothing_is_the_last() {
+        let (word, serial) = (&AtomicU64::new(0), 1);
+        let claim = Claim { word, serial };
+        claim.open(4);
+        let taken = [claim.take_front(1), claim.take_back(1), claim.take_back(9)];
+        let taken = taken.map(|it| it.map(|it| (it.chunks, it.is_last)).unwrap());
+        assert_eq!(taken, [(0..1, false), (3..4, false), (1..3, true)]);
     }
 
     #[test]

@@ -9,13 +9,11 @@
 //! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
-use std::ops::Range;
-
 use ucs::{Status, slab::Key};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
-use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, bytes_of};
+use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, Taken, bytes_of};
 use super::direct::{Direction, Exported};
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
@@ -258,12 +256,8 @@ impl Engine {
                 alone: alone.into(),
                 whole: whole.into(),
             };
-            self.core.tell(
-                from,
-                id::HELP,
-                offer.request,
-                &[help.as_bytes(), exported.key()],
-            );
+            let parts = [help.as_bytes(), exported.key()];
+            self.tell_now(from, id::HELP, offer.request, parts);
             if let Some((_, offered)) = self.core.offered(held) {
                 (offered.invited, offered.alone) = (true, alone);
             }
@@ -297,7 +291,7 @@ impl Engine {
                 .claim(&self.core.endpoints[from].their_board)
                 .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
         {
-            let range = bytes_of(offer.len as usize, offer.chunks, taken);
+            let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
             let remote_key = Exported::copy_of(self.core.held[held].bytes());
             match self.copy_range(
                 from,
@@ -314,6 +308,9 @@ impl Engine {
                     return;
                 }
                 sent => result = sent.map(drop),
+            }
+            if taken.is_last {
+                break;
             }
         }
         self.core
@@ -336,7 +333,7 @@ impl Engine {
             (*to, send.claim, send.chunks, cursor.len(), help.alone != 0);
         let lane = self.core.lane_for(to, help.transport, cursor.memory());
         let mut result = (alone && lane.is_none()).then_some(Err(Status::Unsupported));
-        let take = |core: &Core| -> Option<Range<u32>> {
+        let take = |core: &Core| -> Option<Taken> {
             core.endpoints[to]
                 .claims
                 .view(claim?)?
@@ -351,7 +348,7 @@ impl Engine {
                 key,
                 Direction::Put,
                 help.address,
-                bytes_of(len, chunks, taken),
+                bytes_of(len, chunks, taken.chunks),
                 remote_key,
             ) {
                 Ok(Sent::Queued) => {
@@ -360,10 +357,17 @@ impl Engine {
                 }
                 sent => result = Some(sent.map(drop)),
             }
+            if taken.is_last {
+                break;
+            }
         }
         if let Some(result) = result {
-            self.core.wrote(key, result, alone);
+            let ack = wire::Ack::of(result);
+            self.tell_now(to, id::HELPED, key.to_bits(), [&[], ack.as_bytes()]);
             self.send_controls_now(to);
+            if alone && result.is_ok() {
+                self.core.finish(key, Ok(()));
+            }
         }
     }
 }
@@ -448,10 +452,16 @@ impl Core {
             _ => return,
         };
         let (wire::Offer { request, len, .. }, alone) = (offered.offer, offered.alone);
+        let was_written = offered.written.is_some();
         if result.is_err() {
             self.pull(held);
         } else if alone || offered.claim(board).is_some_and(Claim::commit) {
-            self.answer(from, if alone { 0 } else { request }, Ok(0));
+            match (alone, was_written) {
+                (true, _) => {}
+                // This is the usual end of a shared copy, and both programs are waiting for it.
+                (false, true) => self.chores.push_back(Chore::Confirm(from, request)),
+                (false, false) => self.answer(from, request, Ok(0)),
+            }
             self.discard(held);
             if let Some(request) = self.requests.get_mut(key) {
                 request.outcome.len = len as usize;
@@ -461,17 +471,14 @@ impl Core {
         // Otherwise the offer was withdrawn, and its RETRACT is on the way.
     }
 
-    /// The sender has stopped writing.
-    fn wrote(&mut self, key: Key, result: Result<(), Status>, alone: bool) {
+    /// The sender's device has stopped writing the whole payload.
+    fn wrote(&mut self, key: Key, result: Result<(), Status>) {
         let Some(to) = self.requests[key].endpoint else {
             return;
         };
-        let ack = wire::Ack {
-            value: 0,
-            status: wire::encode(result),
-        };
+        let ack = wire::Ack::of(result);
         self.tell(to, id::HELPED, key.to_bits(), &[ack.as_bytes()]);
-        if alone && result.is_ok() {
+        if result.is_ok() {
             self.finish(key, Ok(()));
         }
     }
@@ -501,7 +508,7 @@ impl Core {
                 self.discard(held);
                 self.finish(key, result);
             }
-            (Op::Send(_), Ok(())) => self.wrote(key, result, true),
+            (Op::Send(_), Ok(())) => self.wrote(key, result),
             (Op::Access(_), Ok(())) => self.access_copied(key, result),
             _ => self.finish(key, result),
         }
