@@ -249,10 +249,13 @@ pub fn submit(
         task,
         params,
     };
+    // Programs poll their own storage for a receive, whatever its call returned.
+    let needs_request = match task.role.kind {
+        Kind::Outbound(Operation::Tag) => UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+        _ => UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST,
+    };
     Ok(match posted {
-        Posted::Done(outcome)
-            if !params.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
-        {
+        Posted::Done(outcome) if !params.has(needs_request) => {
             // SAFETY: the task ran in this header, and no request will end it again.
             let code = unsafe { task.end(worker, header, &outcome) };
             start().report(outcome.word, outcome.len);
