@@ -129,10 +129,10 @@ def describe(times: dict[str, list[float]]) -> str:
 
 
 def has_skeleton(options: argparse.Namespace) -> bool:
-    is_even = all(size % (8 * options.ranks) == 0 for size in options.s)
     fits = {
         "ucp": max(options.s) <= (4096 if options.t == ["latency"] else 8),
-        "mpi": is_even and set(options.t) <= {"alltoall", "allreduce"},
+        # In between, an all-to-all packs more blocks together than a slot holds.
+        "mpi": options.ranks <= 16 and all(size == 8 or size >= 1 << 16 for size in options.s),
     }
     return bool(options.x == "shm" and fits.get(options.mode))
 
@@ -175,7 +175,7 @@ def parse() -> argparse.Namespace:
     if options.skeleton and not has_skeleton(options):
         parser.error(
             "--skeleton needs -x shm, and either the mode ucp with -s 8 (up to 4k with -t latency), "
-            "or mpi with collectives whose words divide among the ranks"
+            "or mpi with up to 16 ranks, and sizes of 8 or from 64k"
         )
     return options
 
