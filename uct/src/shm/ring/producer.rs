@@ -13,6 +13,8 @@ use crate::shm::distance::Distance;
 /// From this length, a record's lines are worth fetching together.
 const LONG: usize = 384;
 const LONGEST_HANDED: usize = 4200;
+/// The least that a busy producer fetches ahead.
+const AHEAD: usize = 24 * LINE;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a send and an idle poll clear at once, so that the cache misses overlap.
@@ -205,6 +207,21 @@ impl<M: Memory> Producer<M> {
         if len <= INLINE && ends_line && self.burst > 2 * LINE {
             self.memory.demote(at..at + 1);
         }
+        if len > 2 * INLINE && self.burst > 2 * (end - at) {
+            self.fetch_ahead(end - at);
+        }
+    }
+
+    /// Follows a record of this size in a run. Starts to take as much of the free room ahead from the
+    /// reader's cache, so that later records need not wait for it.
+    #[inline(always)]
+    fn fetch_ahead(&self, size: usize) {
+        let mut far = self.tail + LINE + size.max(AHEAD);
+        let first = far - size;
+        if self.head > self.tail {
+            far = far.min(self.head);
+        }
+        self.memory.fetch_for_writing(first..far);
     }
 
     /// Follows a reply. Moves its later lines to where an idle reader finds them sooner. That delays
