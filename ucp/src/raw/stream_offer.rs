@@ -28,6 +28,11 @@ impl Engine {
             return false;
         };
         let len = cursor.len();
+        let passes = &mut self.core.endpoints[to].stream.passes;
+        if *passes > 0 {
+            *passes -= 1;
+            return false;
+        }
         // Any stream send may need its sender's progress, so no absence counts.
         if self.is_outrun(to, len, 0.0) {
             return false;
@@ -36,10 +41,6 @@ impl Engine {
             &mut self.core.endpoints[to].stream,
             &mut self.core.requests[key],
         );
-        if stream.passes > 0 {
-            stream.passes -= 1;
-            return false;
-        }
         stream.passes = PASSES;
         stream.sends.push_front(key);
         request.op = Op::Send(Outbound::new(0, None, false));
