@@ -4,14 +4,15 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ucp::{External, Match, Request, Status};
+use ucp::{Endpoint, External, Match, Request, Status, Worker};
 
 use crate::harness::*;
 
 on_every_route!(random_operations_agree_with_a_list_model);
 on_routes!([shm = Shm] deep_queues_match_in_any_order, receives_of_one_mask_agree_with_a_list_model,
     windows_of_one_length_agree_with_a_list_model,
-    short_messages_keep_their_order_and_outlive_their_endpoint);
+    short_messages_keep_their_order_and_outlive_their_endpoint,
+    a_lone_receive_finds_its_tag_at_any_peer, awaited_peers_do_not_shut_out_the_others);
 
 type Transfer = Request<External<Unaligned>>;
 
@@ -317,4 +318,56 @@ fn short_messages_keep_their_order_and_outlive_their_endpoint(route: Route) {
         assert_same(pair.finish(receive).unwrap().bytes(), &message(number));
     }
     assert_eq!(pair.b.probe(1).now(), None);
+}
+
+/// A worker with a peer on each of three links.
+struct Hub {
+    links: [Endpoint; 3],
+    peers: [Worker; 3],
+    centre: Worker,
+}
+
+impl Hub {
+    fn new(route: Route) -> Self {
+        let (centre, peers) = (route.worker(), [(); 3].map(|()| route.worker()));
+        let links = (peers.each_ref()).map(|it| it.connect(&centre.address()).unwrap());
+        Self {
+            links,
+            peers,
+            centre,
+        }
+    }
+
+    fn send(&self, peer: usize, tag: u64) {
+        let send = self.links[peer].send(tag, vec![peer as u8]).start();
+        until(|| send.is_done() || (self.peers[peer].progress() + self.centre.progress(), false).1);
+        send.wait().unwrap();
+    }
+
+    /// Passes a message to the only receive that is posted, as a step of a collective does.
+    fn step(&self, peer: usize, tag: u64) {
+        let receive = self.centre.recv(tag, vec![0]).start();
+        self.send(peer, tag);
+        until(|| receive.is_done() || (self.centre.progress(), false).1);
+        assert_eq!(receive.wait().unwrap().bytes(), [peer as u8]);
+    }
+}
+
+fn a_lone_receive_finds_its_tag_at_any_peer(route: Route) {
+    let (hub, mut rng) = (Hub::new(route), Rng::with_seed(route.seed()));
+    let mut senders = [0, 1, 2];
+    for round in 0..300 {
+        if round % 10 == 0 {
+            rng.shuffle(&mut senders);
+        }
+        (0..3).for_each(|tag| hub.step(senders[tag], tag as u64));
+    }
+}
+
+fn awaited_peers_do_not_shut_out_the_others(route: Route) {
+    let hub = Hub::new(route);
+    (0..9).for_each(|step| hub.step(step % 3, step as u64 % 3));
+    hub.send(2, 9);
+    (0..100).for_each(|step| hub.step(step % 2, step as u64 % 2));
+    assert!(hub.centre.probe(9).now().is_some());
 }
