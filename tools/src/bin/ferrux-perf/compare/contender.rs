@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::thread::sleep;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::rows::Row;
 use crate::peer::{Reaped, cpu_list, split_cpus};
@@ -35,9 +37,7 @@ impl Contender {
     /// The microseconds for each message.
     pub fn time(&self, row: &Row, iterations: u64, setting: &Setting<'_>) -> Result<f64> {
         let deadline = Instant::now() + setting.timeout;
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
-            .local_addr()?
-            .port();
+        let (_reservation, port) = reserve_port().context("cannot find a free TCP port")?;
         let [send, recv] = row.memory.map(|memory| memory.0);
         let start = |name, server: Option<&str>, cpus| {
             let mut command = self.command(row)?;
@@ -190,6 +190,17 @@ fn tail(output: &str) -> String {
     lines[lines.len().saturating_sub(6)..].join("\n")
 }
 
+/// A port for a server, and a socket that keeps the system from giving it to another meanwhile.
+fn reserve_port() -> rustix::io::Result<(OwnedFd, u16)> {
+    let flags = SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+    // As this one never listens, a server with the same option can bind beside it.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0))?;
+    let port = SocketAddrV4::try_from(net::getsockname(&socket)?)?.port();
+    Ok((socket, port))
+}
+
 fn is_listening(port: u16) -> Result<bool> {
     const LISTEN: &str = "0A";
     let sockets = fs::read_to_string("/proc/net/tcp").context("cannot read /proc/net/tcp")?;
@@ -219,6 +230,20 @@ fn microseconds(row: &str, threads: usize) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reserved_port_is_taken_yet_open_to_a_server() {
+        let (_reservation, port) = reserve_port().unwrap();
+        let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
+        let other = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        assert_eq!(
+            net::bind(other, &address),
+            Err(rustix::io::Errno::ADDRINUSE)
+        );
+        assert!(!is_listening(port).unwrap());
+        let _server = std::net::TcpListener::bind(address).unwrap();
+        assert!(is_listening(port).unwrap());
+    }
 
     #[test]
     fn times_come_from_the_more_precise_overall_column() {
