@@ -62,8 +62,9 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .then(|| path::absolute(&config.socket_dir))
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
-    // Measured on Xeons, and on Zen 4 and 5, where it is 11e9 to 16e9 between chiplets.
-    let usual = if *IS_AMD { 16e9 } else { 5.5e9 };
+    // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. That figure
+    // ends eager sends just below 256 KiB.
+    let usual = if *IS_AMD { 15.5e9 } else { 5.5e9 };
     let cost = Cost {
         overhead: 10e-9,
         latency: Cost::time_setting("UCX_SHM_LATENCY", config.latency, 75e-9)?,
