@@ -204,6 +204,8 @@ fn a_repeated_send_registers_nothing(route: Route) {
             pair.finish(send).unwrap();
         };
         until(|| (exchange(), !carried(&pair.ba).contains(&0)).1);
+        // On a busy host, setting the rails up can still register memory after that.
+        pair.settle();
         let before = mlx5_tests::counts().regions;
         (0..20).for_each(|_| exchange());
         assert_eq!(mlx5_tests::counts().regions, before);
