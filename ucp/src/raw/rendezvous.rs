@@ -256,8 +256,12 @@ impl Engine {
                 alone: alone.into(),
                 whole: whole.into(),
             };
-            let parts = [help.as_bytes(), exported.key()];
-            self.tell_now(from, id::HELP, offer.request, parts);
+            self.core.tell(
+                from,
+                id::HELP,
+                offer.request,
+                &[help.as_bytes(), exported.key()],
+            );
             if let Some((_, offered)) = self.core.offered(held) {
                 (offered.invited, offered.alone) = (true, alone);
             }
@@ -362,12 +366,8 @@ impl Engine {
             }
         }
         if let Some(result) = result {
-            let ack = wire::Ack::of(result);
-            self.tell_now(to, id::HELPED, key.to_bits(), [&[], ack.as_bytes()]);
+            self.core.wrote(key, result, alone);
             self.send_controls_now(to);
-            if alone && result.is_ok() {
-                self.core.finish(key, Ok(()));
-            }
         }
     }
 }
@@ -452,16 +452,10 @@ impl Core {
             _ => return,
         };
         let (wire::Offer { request, len, .. }, alone) = (offered.offer, offered.alone);
-        let was_written = offered.written.is_some();
         if result.is_err() {
             self.pull(held);
         } else if alone || offered.claim(board).is_some_and(Claim::commit) {
-            match (alone, was_written) {
-                (true, _) => {}
-                // This is the usual end of a shared copy, and both programs are waiting for it.
-                (false, true) => self.chores.push_back(Chore::Confirm(from, request)),
-                (false, false) => self.answer(from, request, Ok(0)),
-            }
+            self.answer(from, if alone { 0 } else { request }, Ok(0));
             self.discard(held);
             if let Some(request) = self.requests.get_mut(key) {
                 request.outcome.len = len as usize;
@@ -471,14 +465,17 @@ impl Core {
         // Otherwise the offer was withdrawn, and its RETRACT is on the way.
     }
 
-    /// The sender's device has stopped writing the whole payload.
-    fn wrote(&mut self, key: Key, result: Result<(), Status>) {
+    /// The sender has stopped writing.
+    fn wrote(&mut self, key: Key, result: Result<(), Status>, alone: bool) {
         let Some(to) = self.requests[key].endpoint else {
             return;
         };
-        let ack = wire::Ack::of(result);
+        let ack = wire::Ack {
+            value: 0,
+            status: wire::encode(result),
+        };
         self.tell(to, id::HELPED, key.to_bits(), &[ack.as_bytes()]);
-        if result.is_ok() {
+        if alone && result.is_ok() {
             self.finish(key, Ok(()));
         }
     }
@@ -508,7 +505,7 @@ impl Core {
                 self.discard(held);
                 self.finish(key, result);
             }
-            (Op::Send(_), Ok(())) => self.wrote(key, result),
+            (Op::Send(_), Ok(())) => self.wrote(key, result, true),
             (Op::Access(_), Ok(())) => self.access_copied(key, result),
             _ => self.finish(key, result),
         }

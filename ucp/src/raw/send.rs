@@ -2,8 +2,8 @@
 
 use std::hint::cold_path;
 
-use ucs::{Status, slab::Key};
-use uct::{Attr, Iface, Link, MemoryType, Scope, Sent};
+use ucs::slab::Key;
+use uct::{Attr, MemoryType, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -45,21 +45,6 @@ impl Outbound {
     }
 }
 
-/// Gives a transport a message that is too short to be cut.
-#[inline(always)]
-fn send_whole(
-    iface: &mut dyn Iface,
-    link: Link,
-    id: u8,
-    word: u64,
-    [header, payload]: [&[u8]; 2],
-) -> Result<Sent, Status> {
-    match header.is_empty() {
-        true => iface.send_short(link, id, word, payload),
-        false => Ok(iface.send(link, id, word, header, payload)?.0),
-    }
-}
-
 impl Engine {
     /// Sends a whole message straight from the call, if nothing is ahead of it and there is room.
     #[inline(always)]
@@ -70,8 +55,9 @@ impl Engine {
         word: u64,
         parts: [&[u8]; 2],
     ) -> Option<Sent> {
+        let [header, payload] = parts;
         let endpoint = self.core.endpoints.get(to)?;
-        let len = parts[0].len() + parts[1].len();
+        let len = header.len() + payload.len();
         if len >= endpoint.inline_below || self.core.budget <= 0 {
             cold_path();
             return None;
@@ -79,7 +65,13 @@ impl Engine {
         let route = endpoint.route?;
         // Even if it finds no room, which spares a register.
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
-        let sent = send_whole(&mut self.net[route.iface], route.link, id, word, parts);
+        let iface = &mut self.net[route.iface];
+        let sent = match header.is_empty() {
+            true => iface.send_short(route.link, id, word, payload),
+            false => iface
+                .send(route.link, id, word, header, payload)
+                .map(|sent| sent.0),
+        };
         if sent == Ok(Sent::Done) && !self.core.armed {
             self.core.counters.short_sends += 1;
             return Some(Sent::Done);
@@ -157,22 +149,16 @@ impl Engine {
         self.post_send(to, send(), &[], cursor.moved(), cookie)
     }
 
-    /// Sends a control message that the peer is waiting for, past the queues if they are empty.
-    #[inline(always)]
-    pub(super) fn tell_now(&mut self, to: Key, id: u8, word: u64, parts: [&[u8]; 2]) {
+    /// Tells a peer that its synchronous send has been received, past the queues if they are empty.
+    #[inline]
+    pub(super) fn confirm(&mut self, to: Key, request: u64) {
         let idle = (self.core.endpoints.get(to)).filter(|it| it.inline_below > 0);
-        let send = |it: Route| send_whole(&mut self.net[it.iface], it.link, id, word, parts);
+        let send = |it: Route| self.net[it.iface].send_short(it.link, id::MATCHED, request, &[]);
         match idle.and_then(|it| it.route).map(send) {
             Some(Ok(Sent::Done)) => {}
             Some(Ok(Sent::Queued)) => self.core.unpushed = true,
-            _ => self.core.tell(to, id, word, &parts),
+            _ => self.core.tell(to, id::MATCHED, request, &[]),
         }
-    }
-
-    /// Tells a peer that its send has been received.
-    #[inline]
-    pub(super) fn confirm(&mut self, to: Key, request: u64) {
-        self.tell_now(to, id::MATCHED, request, [&[]; 2]);
     }
 
     /// Starts a tagged or active message that has not left from where it lies.

@@ -72,7 +72,7 @@ pub(super) mod id {
     pub const WELCOME: u8 = 30;
     /// Nothing: the receiver may go on sending on the link that this came on.
     pub const INVITE: u8 = 31;
-    /// A synchronous send or a shared copy that has been received; more of them.
+    /// A synchronous send that has been received; more of them.
     pub const MATCHED: u8 = 32;
     /// Nothing; [`Offer`](super::Offer), key. An `ACK` with an error asks for `STREAM`s instead.
     pub const STREAM_OFFER: u8 = 33;
@@ -171,14 +171,6 @@ headers! {
     struct Dial {
         pub client_id: u64,
         pub has_client_id: u64,
-    }
-}
-
-impl Ack {
-    /// One with no value.
-    pub fn of(result: Result<(), Status>) -> Self {
-        let status = encode(result);
-        Self { value: 0, status }
     }
 }
 
