@@ -62,7 +62,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .then(|| path::absolute(&config.socket_dir))
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
-    // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. That figure
+    // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. AMD's figure
     // ends eager sends just below 256 KiB.
     let usual = if *IS_AMD { 15.5e9 } else { 5.5e9 };
     let cost = Cost {

@@ -42,7 +42,7 @@ impl Partners {
         (*self.sender(word), self.latest) = (link, link);
     }
 
-    /// The link to watch in this poll. It is never the same twice, or a server would favour one client.
+    /// The link to watch in this poll. It is never the latest, or a server would favour one client.
     #[inline(always)]
     pub fn guess(&mut self, word: u64) -> Option<Link> {
         let link = *self.sender(word);
