@@ -1,6 +1,7 @@
 //! Active messages: sending, the program's handlers, and payloads that it keeps.
 
 use std::collections::HashMap;
+use std::hint::cold_path;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -13,7 +14,7 @@ use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
 use crate::request::Kind;
-use crate::submit::{Buffer, message, transfer};
+use crate::submit::{Buffer, Effort, at_once, message, transfer};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -272,13 +273,7 @@ extern "C" fn ucp_worker_set_am_handler(
 }
 
 #[inline(always)]
-fn send(
-    ep: &Endpoint,
-    id: u16,
-    header: &[u8],
-    buffer: (Buffer, usize),
-    params: Params,
-) -> Result<Reply> {
+fn send_flags(params: Params) -> ActiveFlags {
     let mut flags = ActiveFlags::empty();
     flags.set(ActiveFlags::REPLY, params.has_flag(UCP_AM_SEND_FLAG_REPLY));
     flags.set(ActiveFlags::EAGER, params.has_flag(UCP_AM_SEND_FLAG_EAGER));
@@ -286,6 +281,18 @@ fn send(
         ActiveFlags::RENDEZVOUS,
         params.has_flag(UCP_AM_SEND_FLAG_RNDV),
     );
+    flags
+}
+
+#[inline(always)]
+fn send(
+    ep: &Endpoint,
+    id: u16,
+    header: &[u8],
+    buffer: (Buffer, usize),
+    params: Params,
+) -> Result<Reply> {
+    let flags = send_flags(params);
     let to = ep.id;
     // SAFETY: `message` passes data that outlives the operation.
     message(
@@ -303,6 +310,36 @@ fn send(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_am_send_nbx(
+    ep: &Endpoint,
+    id: u32,
+    header: *const u8,
+    header_len: usize,
+    buffer: Buffer,
+    count: usize,
+    params: Params,
+) -> Reply {
+    if let (0, Ok(id)) = (header_len, u16::try_from(id))
+        && at_once(
+            ep.worker(),
+            (buffer, count),
+            (params, Effort::Glance),
+            #[inline(always)]
+            |engine, bytes| {
+                (engine.active_send_at_once(ep.id, id, bytes, send_flags(params))).then_some(())
+            },
+        )
+        .is_some()
+    {
+        return Code::OK.into();
+    }
+    cold_path();
+    // SAFETY: by the contract, the header is readable.
+    unsafe { send_with_care(ep, id, header, header_len, buffer, count, params) }
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+unsafe extern "C" fn send_with_care(
     ep: &Endpoint,
     id: u32,
     header: *const u8,

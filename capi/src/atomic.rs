@@ -10,7 +10,7 @@ use crate::edge::{reply, status};
 use crate::endpoint::Endpoint;
 use crate::params::{Options, Params};
 use crate::progress::detach;
-use crate::request::{Kind, Task};
+use crate::request::{Conversion, Kind, Task};
 use crate::rma::{Target, required};
 use crate::submit::{Buffer, submit};
 
@@ -126,7 +126,7 @@ unsafe fn start(
         Some(range) => Task {
             role: Kind::Fetch.into(),
             range,
-            generic: false,
+            conversion: Conversion::None,
         },
         None => Task::bare(Kind::Control),
     };

@@ -17,6 +17,7 @@ mod datatype;
 mod device;
 mod edge;
 mod endpoint;
+mod generic;
 mod info;
 mod listener;
 mod log;

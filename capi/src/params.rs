@@ -6,7 +6,7 @@ use std::ptr;
 use ucp::raw::MemoryType;
 
 use crate::abi::*;
-use crate::datatype::BYTES;
+use crate::datatype::{BYTES, class};
 use crate::memory::{Memory, memory_type};
 
 /// The caller's options. As with [`Fields`](crate::edge::Fields), only masked fields are read.
@@ -26,6 +26,8 @@ macro_rules! optional_fields {
 
 impl Params<'_> {
     pub const NONE: Self = Self(&Options::NONE.0, PhantomData);
+    /// The fields that may tell the [memory](Self::memory) type.
+    pub const MEMORY: u32 = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
 
     /// Whether the mask has one of `bits`.
     #[inline(always)]
@@ -49,6 +51,13 @@ impl Params<'_> {
         remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT,
     }
 
+    /// The datatype, if it is a generic one.
+    #[inline(always)]
+    pub fn generic(self) -> Option<u64> {
+        self.datatype()
+            .filter(|&it| class(it) == UCP_DATATYPE_GENERIC)
+    }
+
     /// The callback, and its argument.
     #[inline(always)]
     pub fn callback(self) -> (Option<Completion>, Opaque) {
@@ -63,7 +72,7 @@ impl Params<'_> {
     /// The buffer's memory type, if the caller has spared us looking it up.
     #[inline(always)]
     pub fn memory(self) -> Option<MemoryType> {
-        if !self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+        if !self.has(Self::MEMORY) {
             return None;
         }
         std::hint::cold_path();

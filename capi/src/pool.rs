@@ -85,14 +85,22 @@ impl Pool {
     /// The same slot every time, until [`take_spare`](Self::take_spare).
     #[inline(always)]
     pub fn spare(&self) -> Result<*mut Header> {
-        while self.spare.get().is_null() {
+        if self.spare.get().is_null() {
+            self.spare.set(self.get()?);
+        }
+        Ok(self.spare.get())
+    }
+
+    /// Takes a slot out.
+    #[inline(always)]
+    pub fn get(&self) -> Result<*mut Header> {
+        loop {
             match self.peek() {
                 // SAFETY: `peek` has just given it.
-                Some(slot) => self.spare.set(unsafe { self.take(slot) }),
+                Some(slot) => return Ok(unsafe { self.take(slot) }),
                 None => self.grow()?,
             }
         }
-        Ok(self.spare.get())
     }
 
     /// The first slot on the free list.

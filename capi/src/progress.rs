@@ -1,6 +1,7 @@
 //! Turns the engine's events into callbacks, and sleeps until there may be more.
 
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -18,21 +19,25 @@ use crate::{active, endpoint, listener, sgl};
 const POLLS_BEFORE_YIELD: u32 = 1024;
 
 impl Worker {
-    #[inline(always)]
+    #[inline(never)]
     fn progress(&self) -> usize {
         let _lock = self.lock();
-        if self.lending.get() || self.watched.get() || !self.backlog.borrow().is_empty() {
-            std::hint::cold_path();
+        self.progress_locked()
+    }
+
+    #[inline(always)]
+    fn progress_locked(&self) -> usize {
+        if self.lending.get() | self.watched.get() | self.backlogged.get() {
+            cold_path();
             return self.progress_with_care();
         }
         let mut engine = self.engine();
         let polled = engine.progress();
         if polled != 0 {
             // The first event is often the only one, and then the program is waiting for it.
-            let event = engine.next_completion();
-            let is_last = !engine.has_events();
-            drop(engine);
-            if let Some((cookie, outcome)) = event {
+            if let Some((cookie, outcome)) = engine.next_completion() {
+                let is_last = !engine.has_events();
+                drop(engine);
                 // SAFETY: it is the engine's completion.
                 if !unsafe { end_quietly(cookie, outcome) } {
                     self.dispatch(Event::Completed(cookie, outcome));
@@ -40,9 +45,15 @@ impl Worker {
                     return polled;
                 }
             } else {
-                self.dispatch_lent();
+                let message = engine.next_lent();
+                drop(engine);
+                if let Some(message) = message {
+                    active::arrived(self, &message);
+                }
             }
-            if self.engine().has_events() || !self.backlog.borrow().is_empty() {
+            if self.engine().has_events() || self.backlogged.get() {
+                cold_path();
+                self.dispatch_lent();
                 self.dispatch_all();
             }
         }
@@ -69,7 +80,7 @@ impl Worker {
     /// Runs the handlers of the oldest events, for as long as they are lent messages.
     #[inline(never)]
     fn dispatch_lent(&self) {
-        while self.backlog.borrow().is_empty() {
+        while !self.backlogged.get() {
             let message = self.engine().next_lent();
             let Some(message) = message else { return };
             active::arrived(self, &message);
@@ -79,14 +90,14 @@ impl Worker {
     #[inline(never)]
     fn dispatch_all(&self) -> usize {
         let mut count = 0;
-        if self.backlog.borrow().is_empty() {
+        if !self.backlogged.get() {
             // SAFETY: they are the engine's completions.
             let end = |cookie, outcome| unsafe { end_quietly(cookie, outcome) };
             count = self.engine().take_completions(end);
         }
         loop {
             // Any callback may have started a backlog, whose events are the older ones.
-            if !self.backlog.borrow().is_empty() {
+            if self.backlogged.get() {
                 self.dispatch_backlogged(0);
             } else {
                 let event = self.engine().next_event();
@@ -101,6 +112,7 @@ impl Worker {
     #[inline(never)]
     fn dispatch_backlogged(&self, position: usize) {
         let event = self.backlog.borrow_mut().remove(position);
+        self.backlogged.set(!self.backlog.borrow().is_empty());
         if let Some(event) = event {
             self.dispatch(event);
         }
@@ -127,6 +139,7 @@ impl Worker {
     pub fn settle(&self, cookie: u64) {
         let mut backlog = self.backlog.borrow_mut();
         backlog.extend(std::iter::from_fn(|| self.engine().next_event()));
+        self.backlogged.set(!backlog.is_empty());
         drop(backlog);
         let find = |wanted: u64| {
             let is_wanted =
@@ -197,7 +210,7 @@ impl Worker {
 
     fn arm(&self) -> bool {
         let _lock = self.lock();
-        let armed = !self.lending.get() && self.backlog.borrow().is_empty() && self.engine().arm();
+        let armed = !self.lending.get() && !self.backlogged.get() && self.engine().arm();
         self.watched.set(armed);
         armed
     }
@@ -239,7 +252,16 @@ pub fn detach(reply: Reply) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> u32 {
-    guard_or(0, || worker.progress().min(u32::MAX as usize) as u32)
+    let polled = guard_or(
+        0,
+        #[inline(always)]
+        || match worker.is_shared() {
+            true => worker.progress(),
+            false => worker.progress_locked(),
+        },
+    );
+    // The work of one call is bounded.
+    polled as u32
 }
 
 #[unsafe(no_mangle)]

@@ -14,6 +14,7 @@ use crate::abi::*;
 use crate::atomic::store_word;
 use crate::code::{Code, Result};
 use crate::edge::{Fields, Out, answer, field, guard, status};
+use crate::generic;
 use crate::memory::memory_number;
 use crate::pool::Header;
 use crate::worker::Worker;
@@ -80,14 +81,23 @@ impl From<Kind> for Role {
     }
 }
 
+/// How a [`generic`] datatype is applied. If there is one, the header's `packing` is in use.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conversion {
+    None,
+    /// By the engine, piece by piece.
+    Direct,
+    /// To or from the task's range.
+    Staged,
+}
+
 /// What an operation is about.
 #[derive(Clone, Copy)]
 pub struct Task {
     pub role: Role,
     /// The buffer, or an empty range if it is not contiguous.
     pub range: Iov,
-    /// Whether the header's `packing` is in use.
-    pub generic: bool,
+    pub conversion: Conversion,
 }
 
 impl Task {
@@ -97,14 +107,14 @@ impl Task {
         Self {
             role: role.into(),
             range,
-            generic: false,
+            conversion: Conversion::None,
         }
     }
 
     /// Whether [`end`](Self::end) does more than pass a success on.
     #[inline(always)]
     fn has_work_left(&self) -> bool {
-        self.generic || self.role.kind == Kind::Fetch
+        self.conversion != Conversion::None || self.role.kind == Kind::Fetch
     }
 
     /// The marks of a request whose header has this task.
@@ -125,8 +135,8 @@ impl Task {
         let mut result = outcome.result;
         // SAFETY: the packing is valid if the task says so, and the program's buffer still is.
         unsafe {
-            if self.generic {
-                (*header).packing.finish();
+            if self.conversion != Conversion::None {
+                return generic::end(worker, self, (*header).packing, outcome);
             } else if self.role.kind == Kind::Fetch && result.is_ok() {
                 result = store_word(&worker.context, self.range, outcome.word);
             }

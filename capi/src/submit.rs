@@ -1,18 +1,18 @@
 //! The one way in which every operation starts: from C's options to the engine and back.
 
 use std::hint::cold_path;
-use std::ptr::{self, NonNull};
-use std::slice;
+use std::{ptr, slice};
 
 use ucp::raw::{Data, Engine, Iov, MemoryType, Operation, Outcome, Posted, RequestId, Sent};
 
 use crate::abi::*;
 use crate::code::{Code, Reply, Result, invalid};
-use crate::datatype::{self, BYTES, Packing};
+use crate::datatype::{self, BYTES};
 use crate::endpoint::Endpoint;
+use crate::generic;
 use crate::params::Params;
 use crate::pool::Header;
-use crate::request::{Kind, Marks, Request, Role, Task};
+use crate::request::{Conversion, Kind, Marks, Request, Role, Task};
 use crate::worker::Worker;
 
 /// The address of a buffer that the caller lends to an operation. By the contract, it fits the
@@ -28,15 +28,28 @@ impl Buffer {
     }
 }
 
+/// How far a short cut goes to learn that a buffer is in host memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// It looks only at the address, and so makes no call and cannot panic.
+    Glance,
+    /// It also heeds the options, and asks the drivers about a short buffer.
+    Ask,
+}
+
+/// Beyond this length, a short cut saves less than a question that may have to be asked again.
+const MOST_ASKED_ABOUT: usize = 1024;
+
 /// Sends the commonest messages by `now`, with no thought of a request.
 #[inline(always)]
-fn at_once(
+pub fn at_once<T>(
     worker: &Worker,
     buffer: (Buffer, usize),
-    params: Params,
-    now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
-) -> Option<Sent> {
-    let Iov { address, len } = plain_range(worker, buffer, params, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+    (params, effort): (Params, Effort),
+    now: impl FnOnce(&mut Engine, &[u8]) -> Option<T>,
+) -> Option<T> {
+    let unless = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    let Iov { address, len } = plain_range(worker, buffer, (params, effort), unless)?;
     (len.cast_signed() > 0).then_some(())?;
     // SAFETY: by the contract, the buffer is readable, and it is host memory.
     let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
@@ -53,7 +66,7 @@ pub fn message(
     now: impl FnOnce(&mut Engine, &[u8]) -> Option<Sent>,
     post: impl Fn(&mut Engine, Data, u64) -> Posted + Copy,
 ) -> Result<Reply> {
-    let sent = at_once(ep.worker(), buffer, params, now);
+    let sent = at_once(ep.worker(), buffer, (params, Effort::Ask), now);
     if sent == Some(Sent::Done) {
         return Ok(Code::OK.into());
     }
@@ -98,34 +111,45 @@ fn message_by_request(
 fn plain_range(
     worker: &Worker,
     (Buffer(address), count): (Buffer, usize),
-    params: Params,
+    (params, effort): (Params, Effort),
     unless: u32,
 ) -> Option<Iov> {
+    let (context, len) = (&worker.context, byte_count(count, params)?);
     let is_plain = !worker.is_shared()
-        && !params.has(unless)
-        && match params.memory() {
-            None => worker.context.is_known_host(address),
-            Some(memory) => memory == MemoryType::Host,
+        && match effort {
+            Effort::Glance => {
+                !params.has(unless | Params::MEMORY) && context.is_known_host(address)
+            }
+            Effort::Ask if params.has(unless) => false,
+            Effort::Ask => match params.memory() {
+                Some(memory) => memory == MemoryType::Host,
+                None if len > MOST_ASKED_ABOUT => context.is_known_host(address),
+                None => context.classify(address) == MemoryType::Host,
+            },
         };
     if !is_plain {
         cold_path();
         return None;
     }
-    let len = byte_count(count, params)?;
     Some(Iov { address, len })
 }
 
-/// Starts the commonest receives: those into host memory that `post` leaves pending. It makes no
-/// call and cannot panic, so it needs no guard.
+/// Starts the commonest receives: those into host memory that `post` leaves pending. With a glance,
+/// it needs no guard.
 #[inline(always)]
 pub fn postpone(
     worker: &Worker,
     buffer: (Buffer, usize),
-    params: Params,
+    (params, effort): (Params, Effort),
     post: impl FnOnce(&mut Engine, Iov, u64) -> Option<RequestId>,
 ) -> Option<Reply> {
-    let range = plain_range(worker, buffer, params, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?;
     let external = params.request();
+    let range = plain_range(
+        worker,
+        buffer,
+        (params, effort),
+        UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
+    )?;
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
     let id = post(&mut *worker.idle_engine()?, range, header as u64)?;
     let marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
@@ -177,7 +201,7 @@ pub fn transfer(
     let task = Task {
         role,
         range,
-        generic: false,
+        conversion: Conversion::None,
     };
     submit(
         worker,
@@ -196,7 +220,7 @@ fn transfer_pieces(
     params: Params,
     post: &dyn Fn(&mut Engine, Data, u64) -> Posted,
 ) -> Result<Reply> {
-    let (datatype, mut task) = (params.datatype().unwrap_or(BYTES), Task::bare(role));
+    let (datatype, task) = (params.datatype().unwrap_or(BYTES), Task::bare(role));
     match datatype::class(datatype) {
         UCP_DATATYPE_IOV => {
             let data = Data::Scattered(datatype::iov_list(buffer.0, count)?, params.memory());
@@ -205,21 +229,7 @@ fn transfer_pieces(
             })
         }
         UCP_DATATYPE_GENERIC => {
-            let packs =
-                matches!(role.kind, Kind::Outbound(operation) if operation != Operation::Get);
-            let _lock = worker.lock();
-            // SAFETY: by the contract, the datatype and the buffer outlive the operation.
-            let packing = unsafe { Packing::start(datatype, buffer.0, count, !packs) }?;
-            task.generic = true;
-            submit(worker, task, params, |engine, cookie| {
-                // SAFETY: the cookie is the operation's header, which stays where it is.
-                let packer = unsafe {
-                    let place = &raw mut (*(cookie as *mut Header)).packing;
-                    place.write(packing);
-                    NonNull::new_unchecked(place)
-                };
-                post(engine, Data::Packed(packer), cookie)
-            })
+            generic::transfer(worker, role, (buffer, count), (datatype, params), post)
         }
         UCP_DATATYPE_CONTIG => Err(invalid(format!("{count} elements do not fit in memory"))),
         _ => Err(invalid(format!(

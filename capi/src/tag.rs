@@ -1,21 +1,35 @@
 //! Tagged messages.
 
 use std::ffi::c_int;
+use std::hint::cold_path;
 
-use ucp::raw::{Engine, Held, Operation};
+use ucp::raw::{Held, Operation};
 use ucs::slab::Key;
 
 use crate::abi::*;
 use crate::code::{Code, Reply, Result, invalid};
 use crate::edge::{Out, guard_or, reply};
 use crate::endpoint::Endpoint;
+use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, message, postpone, transfer};
+use crate::submit::{Buffer, Effort, at_once, message, postpone, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
 fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
+    if let Some(datatype) = params.generic() {
+        let role = Role::outbound(Operation::Tag, ep.id);
+        // SAFETY: `transfer` passes data that outlives the operation.
+        return generic::transfer(
+            ep.worker(),
+            role,
+            buffer,
+            (datatype, params),
+            #[inline(always)]
+            |engine, data, cookie| unsafe { engine.tag_send(ep.id, tag, data, cookie) },
+        );
+    }
     // SAFETY: `message` passes data that outlives the operation.
     message(
         ep,
@@ -44,6 +58,23 @@ fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -
 }
 
 #[inline(always)]
+fn receive_later(
+    worker: &Worker,
+    buffer: (Buffer, usize),
+    (tag, mask): (u64, u64),
+    how: (Params, Effort),
+) -> Option<Reply> {
+    // SAFETY: `postpone` passes a range that outlives the operation.
+    postpone(
+        worker,
+        buffer,
+        how,
+        #[inline(always)]
+        |engine, range, cookie| unsafe { engine.tag_recv_later(tag, mask, range, cookie) },
+    )
+}
+
+#[inline(always)]
 fn receive(
     worker: &Worker,
     buffer: (Buffer, usize),
@@ -51,7 +82,7 @@ fn receive(
     params: Params,
 ) -> Result<Reply> {
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        std::hint::cold_path();
+        cold_path();
         let found = worker.with(|engine| {
             engine
                 .tag_probe(tag, mask, false)
@@ -61,10 +92,22 @@ fn receive(
         let found = found.ok_or(Code(UCS_ERR_NO_RESOURCE))?;
         return receive_probed(worker, buffer, found.message.0.to_bits(), params);
     }
+    let role = Kind::TagReceive.into();
+    if let Some(datatype) = params.generic() {
+        // SAFETY: `transfer` passes data that outlives the operation.
+        return generic::transfer(
+            worker,
+            role,
+            buffer,
+            (datatype, params),
+            #[inline(always)]
+            |engine, data, cookie| unsafe { engine.tag_recv(tag, mask, data, cookie) },
+        );
+    }
     // SAFETY: `transfer` passes data that outlives the operation.
     transfer(
         worker,
-        Kind::TagReceive.into(),
+        role,
         buffer,
         params,
         #[inline(always)]
@@ -99,6 +142,31 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
+    let sent = at_once(
+        ep.worker(),
+        (buffer, count),
+        (params, Effort::Glance),
+        #[inline(always)]
+        |engine, bytes| engine.tag_send_at_once(ep.id, tag, bytes).then_some(()),
+    );
+    match sent {
+        Some(()) => Code::OK.into(),
+        None => {
+            cold_path();
+            send_with_care(ep, buffer, count, tag, params)
+        }
+    }
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn send_with_care(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
     reply(|| send(ep, (buffer, count), tag, params))
 }
 
@@ -122,12 +190,19 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> Reply {
-    // SAFETY: `postpone` passes a range that outlives the operation.
-    let post = |engine: &mut Engine, range, cookie| unsafe {
-        engine.tag_recv_later(tag, mask, range, cookie)
-    };
-    postpone(worker, (buffer, count), params, post)
-        .unwrap_or_else(|| receive_with_care(worker, buffer, count, tag, mask, params))
+    // Without external storage to think of, this needs few registers.
+    if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
+        && let Some(posted) = receive_later(
+            worker,
+            (buffer, count),
+            (tag, mask),
+            (params, Effort::Glance),
+        )
+    {
+        return posted;
+    }
+    cold_path();
+    receive_with_care(worker, buffer, count, tag, mask, params)
 }
 
 /// With the caller's convention, so that the call is a jump.
@@ -140,7 +215,12 @@ extern "C" fn receive_with_care(
     mask: u64,
     params: Params,
 ) -> Reply {
-    reply(|| receive(worker, (buffer, count), (tag, mask), params))
+    reply(
+        || match receive_later(worker, (buffer, count), (tag, mask), (params, Effort::Ask)) {
+            Some(posted) => Ok(posted),
+            None => receive(worker, (buffer, count), (tag, mask), params),
+        },
+    )
 }
 
 /// A `ucp_tag_message_h` is no address, but the bits of the engine's key, which are never zero.

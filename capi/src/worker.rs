@@ -18,7 +18,7 @@ use crate::code::{Code, Result, invalid};
 use crate::context::Context;
 use crate::edge::{self, Fields, Lent, Out, Text, answer, entity_name, field, guard, status};
 use crate::pool::Pool;
-use crate::{active, endpoint, listener, sgl};
+use crate::{active, endpoint, generic, listener, sgl};
 
 /// Room for the text of `ucp_request_query`.
 const MAX_REQUEST_TEXT: usize = 200;
@@ -29,8 +29,12 @@ pub struct Worker {
     /// Only in multi-thread mode. It is held while callbacks run, as programs expect.
     lock: Option<ReentrantMutex<()>>,
     pub pool: Pool,
+    /// Room for the packed form of short [`generic`] messages.
+    pub stages: Pool,
     /// Events that were taken from the engine in a search for another one.
     pub backlog: RefCell<VecDeque<Event>>,
+    /// Whether there are any, which every progress call asks.
+    pub backlogged: Cell<bool>,
     /// Whether a running handler reads bytes that polling the engine would overwrite.
     pub lending: Cell<bool>,
     /// Whether the program may be asleep on `fd`.
@@ -67,7 +71,9 @@ impl Worker {
         Ok(Self {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             pool: Pool::new(context.user_area)?,
+            stages: Pool::new(generic::STAGE)?,
             backlog: RefCell::default(),
+            backlogged: Cell::new(false),
             lending: Cell::new(false),
             watched: Cell::new(false),
             active: RefCell::new(active),

@@ -97,7 +97,7 @@ pub type Board = Arc<dyn BoardWords>;
 ///
 /// No method blocks. A link that fails is always reported through [`Sink::closed`]; until then
 /// its sends may return an error.
-pub trait Iface: Send {
+pub trait Iface: Any + Send {
     /// Its fixed properties.
     fn attr(&self) -> Attr;
 
@@ -146,6 +146,11 @@ pub trait Iface: Send {
     /// Whether `progress` has nothing to do or to watch until another `&mut` method is called. The
     /// worker then leaves it out.
     fn is_dormant(&self) -> bool {
+        self.is_passive()
+    }
+
+    /// Whether that is so after every call, as each finishes its own work.
+    fn is_passive(&self) -> bool {
         false
     }
 

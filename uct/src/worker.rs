@@ -10,7 +10,9 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use ucs::{Error, Result};
 
 use crate::reactor::Reactor;
-use crate::{Iface, IfaceEnv, MemoryDomain, Rest, Sink, Waker};
+use crate::roster::Roster;
+use crate::shm::PAIRED;
+use crate::{Iface, IfaceEnv, IfaceId, Link, MemoryDomain, Message, Rest, Sink, Waker};
 
 /// The longest time between two looks at the descriptors while an interface expects data there.
 const WATCHFUL: Duration = Duration::from_micros(8);
@@ -22,45 +24,10 @@ const MAX_STRIDE: u32 = 64;
 /// A caller that needs longer than this for one stride is not spinning.
 const SPINNING: Duration = Duration::from_micros(20);
 
-/// An interface's place in its worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct IfaceId(u8);
-
-impl IfaceId {
-    #[cfg(test)]
-    pub(crate) const FIRST: Self = Self(0);
-
-    /// How many interfaces were opened before it.
-    #[inline]
-    pub fn index(self) -> usize {
-        usize::from(self.0)
-    }
-}
-
-struct Slot {
-    iface: Box<dyn Iface>,
-    /// Whether progress skips it, as the last tick found it dormant and nothing has used it since.
-    dormant: bool,
-}
-
-impl Slot {
-    #[inline(always)]
-    fn wake(&mut self, id: IfaceId, awake: &mut Vec<IfaceId>) -> &mut (dyn Iface + 'static) {
-        if self.dormant {
-            cold_path();
-            self.dormant = false;
-            awake.push(id);
-        }
-        &mut *self.iface
-    }
-}
-
 /// Polls interfaces on every call, and their descriptors by the clock.
 pub struct Worker {
     id: u64,
-    ifaces: Vec<Slot>,
-    /// The interfaces that are not dormant.
-    awake: Vec<IfaceId>,
+    ifaces: Roster,
     reactor: Reactor,
     /// Calls left until the clock is read, out of `stride`.
     countdown: u32,
@@ -81,8 +48,7 @@ impl Worker {
         let now = Instant::now();
         Ok(Self {
             id: u64::from_ne_bytes(Self::random()?),
-            ifaces: Vec::new(),
-            awake: Vec::new(),
+            ifaces: Roster::default(),
             reactor: Reactor::new()?,
             countdown: 1,
             stride: 1,
@@ -127,31 +93,70 @@ impl Worker {
 
     /// Adds the domain's interface.
     pub fn open(&mut self, domain: &Arc<dyn MemoryDomain>) -> Result<IfaceId> {
-        let id = IfaceId(u8::try_from(self.ifaces.len()).map_err(|_| ucs::Status::ExceedsLimit)?);
+        let id = self.ifaces.next_id().ok_or(ucs::Status::ExceedsLimit)?;
         let env = IfaceEnv {
             worker: self.id,
             secret: Self::random()?,
             registrar: self.reactor.registrar(id),
         };
-        let (iface, dormant) = (Arc::clone(domain).open_iface(env)?, false);
-        self.ifaces.push(Slot { iface, dormant });
-        self.awake.push(id);
+        self.ifaces.add(id, Arc::clone(domain).open_iface(env)?);
         Ok(id)
+    }
+
+    /// The most bytes that [`send_at_once`](Self::send_at_once) takes.
+    pub const LONGEST_AT_ONCE: usize = PAIRED;
+
+    /// [`Iface::send_short`] if it needs no call and is [done](crate::Sent::Done). Returns whether it
+    /// was. It cannot panic.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, iface: IfaceId, link: Link, message: Message<'_>) -> bool {
+        let Message { id, word, bytes } = message;
+        bytes.len() <= Self::LONGEST_AT_ONCE
+            && (self.ifaces.shm(iface)).is_some_and(|shm| shm.send_quickly(link, id, word, bytes))
     }
 
     /// Polls the interfaces, and returns the number of events. If that is 0, it polled them all.
     #[inline(always)]
-    pub fn progress(&mut self, sink: &mut dyn Sink) -> usize {
-        let (mut events, mut watch) = (0, false);
-        for id in &self.awake {
-            let activity = self.ifaces[id.index()].iface.progress(sink);
-            // The first event after a quiet spell is being waited for. The next call polls them all.
-            if activity.events > 0 && std::mem::take(&mut self.idle) {
+    pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
+        let events = match self.ifaces.shm_awake() {
+            Some(shm) => shm.poll(sink),
+            None => 0,
+        };
+        if self.ends_a_wait(events) {
+            return events;
+        }
+        if self.ifaces.has_others() {
+            cold_path();
+            return self.poll_others(events, sink);
+        }
+        self.count_call(events, false, sink)
+    }
+
+    #[inline(never)]
+    fn poll_others(&mut self, mut events: usize, sink: &mut dyn Sink) -> usize {
+        let mut watch = false;
+        for place in 0.. {
+            let Some(iface) = self.ifaces.other(place) else {
+                break;
+            };
+            let activity = iface.progress(sink);
+            if self.ends_a_wait(activity.events) {
                 return activity.events;
             }
             events += activity.events;
             watch |= activity.watch;
         }
+        self.count_call(events, watch, sink)
+    }
+
+    /// The first event after a quiet spell is being waited for, so the rest is left to the next call.
+    #[inline(always)]
+    fn ends_a_wait(&mut self, events: usize) -> bool {
+        events > 0 && std::mem::take(&mut self.idle)
+    }
+
+    #[inline(always)]
+    fn count_call(&mut self, mut events: usize, watch: bool, sink: &mut dyn Sink) -> usize {
         self.countdown -= 1;
         if self.countdown == 0 {
             cold_path();
@@ -185,11 +190,9 @@ impl Worker {
         let mut events = 0;
         if woke || now - self.last_poll >= interval {
             self.last_poll = now;
-            let (ifaces, awake) = (&mut self.ifaces, &mut self.awake);
             events = self.reactor.poll(|iface, source, readiness| {
-                if let Some(slot) = ifaces.get_mut(iface) {
-                    slot.wake(IfaceId(iface as u8), awake)
-                        .ready(source, readiness, sink);
+                if let Some(id) = self.ifaces.ids().nth(iface) {
+                    self.ifaces.wake(id).ready(source, readiness, sink);
                 }
             });
         }
@@ -199,13 +202,7 @@ impl Worker {
         }
         if woke || now - self.last_tick >= TICK {
             self.last_tick = now;
-            self.awake.clear();
-            for (index, slot) in self.ifaces.iter_mut().enumerate() {
-                slot.iface.tick(now, sink);
-                slot.dormant = slot.iface.is_dormant();
-                self.awake
-                    .extend((!slot.dormant).then_some(IfaceId(index as u8)));
-            }
+            self.ifaces.tick(now, sink);
         }
         self.countdown = self.stride;
         events
@@ -220,8 +217,8 @@ impl Worker {
             return false;
         }
         let mut rest = limit.map_or(Rest::Idle, Rest::For);
-        for index in 0..self.ifaces.len() {
-            rest = rest.min(self[IfaceId(index as u8)].arm());
+        for id in self.ifaces.ids() {
+            rest = rest.min(self[id].arm());
             if rest == Rest::Busy {
                 return false;
             }
@@ -258,13 +255,13 @@ impl Index<IfaceId> for Worker {
 
     #[inline]
     fn index(&self, id: IfaceId) -> &Self::Output {
-        &*self.ifaces[id.index()].iface
+        self.ifaces.get(id)
     }
 }
 
 impl IndexMut<IfaceId> for Worker {
     #[inline]
     fn index_mut(&mut self, id: IfaceId) -> &mut Self::Output {
-        self.ifaces[id.index()].wake(id, &mut self.awake)
+        self.ifaces.wake(id)
     }
 }

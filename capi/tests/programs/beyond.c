@@ -194,8 +194,7 @@ static void a_panic_stays_inside(void)
     ucp_generic_dt_ops_t ops = {.start_pack = start_nothing, .packed_size = sends_from_inside, .pack = pack_nothing};
     ucp_request_param_t param = with_datatype(0);
     OK(ucp_dt_create_generic(&ops, NULL, &param.datatype));
-    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 1, 9, &param)));
-    OK(finish(ucp_tag_recv_nbx(b.worker, incoming, 0, 9, ALL_BITS, &plain)));
+    OK(finish(ucp_stream_send_nbx(a.ep, outgoing, 1, &param)));
     ucp_dt_destroy(param.datatype);
 }
 

@@ -70,21 +70,17 @@ impl Core {
         self.raise(from, word, parts, Some((key, offered)));
     }
 
+    /// Raises a whole message where it lies, and returns whether that was possible.
     #[inline(always)]
-    pub fn active_arrived(
-        &mut self,
-        path: Key,
-        from: Key,
-        word: u64,
-        bytes: &[u8],
-    ) -> Result<Flow, Status> {
-        let (header, payload) = split_header(word, bytes)?;
-        if !self.lends(path) || self.must_hold(word) {
-            return self.copy_active(from, word, header, payload);
+    pub fn lend_active(&mut self, path: Key, from: Key, word: u64, bytes: &[u8]) -> bool {
+        match split_header(word, bytes) {
+            Ok((header, payload)) if self.lends(path) && !self.must_hold(word) => {
+                self.lent = true;
+                self.raise(from, word, (range(payload), range(header)), None);
+                true
+            }
+            _ => false,
         }
-        self.lent = true;
-        self.raise(from, word, (range(payload), range(header)), None);
-        Ok(Flow::Borrow)
     }
 
     /// Lends the first messages of a burst, and returns how many.
@@ -118,14 +114,9 @@ impl Core {
         !self.hold_ids.is_empty() && self.hold_ids.contains(&(word as u16))
     }
 
-    #[inline(never)]
-    fn copy_active(
-        &mut self,
-        from: Key,
-        word: u64,
-        header: &[u8],
-        payload: &[u8],
-    ) -> Result<Flow, Status> {
+    /// A whole message arrived that cannot be lent.
+    pub fn copy_active(&mut self, from: Key, word: u64, bytes: &[u8]) -> Result<Flow, Status> {
+        let (header, payload) = split_header(word, bytes)?;
         let key = self.hold_active(from, word, header, payload.len())?;
         self.held[key].fill(payload);
         self.raise_held(key);

@@ -312,12 +312,17 @@ impl Engine {
             && self.core.after_match() == Flow::Continue
             && !self.core.lent
         {
-            self.net.progress(&mut self.core);
+            self.poll_again();
         }
         self.core.relieve();
         self.fire_timers();
         self.advance();
         usize::from(self.core.budget != BUDGET)
+    }
+
+    #[inline(never)]
+    fn poll_again(&mut self) {
+        self.net.progress(&mut self.core);
     }
 
     /// Does the chores, and sends what can be sent.

@@ -38,6 +38,25 @@ impl Engine {
         self.post_send(to.0, send, &[], cursor.moved(), cookie)
     }
 
+    /// Sends the shortest tagged messages if that needs no call, and returns whether it did.
+    #[inline(always)]
+    pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, bytes: &[u8]) -> bool {
+        self.send_at_once(to.0, id::TAG, tag, bytes)
+    }
+
+    /// The same for an active message that has no header.
+    #[inline(always)]
+    pub fn active_send_at_once(
+        &mut self,
+        to: EndpointId,
+        id: u16,
+        bytes: &[u8],
+        flags: ActiveFlags,
+    ) -> bool {
+        !flags.contains(ActiveFlags::RENDEZVOUS)
+            && self.send_at_once(to.0, id::ACTIVE, active::word(id, flags, 0), bytes)
+    }
+
     /// Sends a tagged message if it can go straight from the call. One that is queued needs
     /// [`await_drain`](Self::await_drain) next.
     #[inline(always)]

@@ -318,16 +318,28 @@ impl Core {
         self.or_fail(from, result)
     }
 
+    /// Each of the frequent kinds has a function of its own, which saves no more registers than it needs.
     #[inline(never)]
-    fn tagged(&mut self, token: u64, message: &Message<'_>) -> Flow {
-        if let Some((_, Some(_))) = self.sender(token)
-            && self.deliver_to_shelf(message.word, message.bytes)
-        {
-            return self.after_match();
+    fn sort(&mut self, token: u64, message: &Message<'_>) -> Flow {
+        match message.id {
+            id::TAG => self.handle(token, message, |core, _, from, it| {
+                core.tag_arrived(from, it.word, it.bytes)
+            }),
+            id::ACTIVE => self.handle(token, message, |core, _, from, it| {
+                core.copy_active(from, it.word, it.bytes)
+            }),
+            id::TAG_LONG => self.handle(token, message, |core, _, from, it| {
+                core.long_tag_arrived(from, it.word, it.bytes)
+            }),
+            id::MATCHED => self.handle(token, message, |core, _, from, it| {
+                core.matched(from, it.word, it.bytes);
+                Ok(Flow::Continue)
+            }),
+            id::STREAM => self.handle(token, message, |core, _, from, it| {
+                core.stream_arrived(from, it.word, it.bytes)
+            }),
+            _ => self.handle(token, message, |core, _, from, it| core.dispatch(from, *it)),
         }
-        self.handle(token, message, |core, _, from, it| {
-            core.tag_arrived(from, it.word, it.bytes)
-        })
     }
 
     #[inline]
@@ -362,28 +374,21 @@ impl Sink for Core {
         path.to_bits()
     }
 
+    #[inline(always)]
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow {
-        // Each of the frequent kinds has a function of its own, which saves no more registers
-        // than it needs.
-        match message.id {
-            id::TAG => self.tagged(token, &message),
-            id::ACTIVE => self.handle(token, &message, |core, path, from, it| {
-                core.active_arrived(path, from, it.word, it.bytes)
-            }),
-            id::TAG_LONG => self.handle(token, &message, |core, _, from, it| {
-                core.long_tag_arrived(from, it.word, it.bytes)
-            }),
-            id::MATCHED => self.handle(token, &message, |core, _, from, it| {
-                core.matched(from, it.word, it.bytes);
-                Ok(Flow::Continue)
-            }),
-            id::STREAM => self.handle(token, &message, |core, _, from, it| {
-                core.stream_arrived(from, it.word, it.bytes)
-            }),
-            _ => self.handle(token, &message, |core, _, from, it| {
-                core.dispatch(from, *it)
-            }),
+        let Message { id, word, bytes } = message;
+        match (id, self.sender(token)) {
+            (id::TAG, Some((_, Some(_)))) if self.deliver_to_oldest(word, bytes) => {
+                return self.after_match();
+            }
+            (id::ACTIVE, Some((path, Some(from)))) if self.lend_active(path, from, word, bytes) => {
+                return Flow::Borrow;
+            }
+            _ => {}
         }
+        cold_path();
+        // Rebuilt, or the cases above would have to store it.
+        self.sort(token, &Message { id, word, bytes })
     }
 
     fn burst(&mut self, token: u64, burst: Burst<'_>) -> (usize, Flow) {
@@ -405,6 +410,7 @@ impl Sink for Core {
         }
     }
 
+    #[inline(always)]
     fn awaited(&self) -> Option<u64> {
         let only = match (self.shelf.is_empty(), self.receives.is_empty()) {
             (false, true) => self.shelf.only(),

@@ -39,10 +39,9 @@ impl Inbox {
         Self(VecDeque::with_capacity(CAPACITY))
     }
 
-    /// Whether it is plain that the pattern accepts no message here.
     #[inline(always)]
-    pub fn lacks(&self, pattern: Pattern) -> bool {
-        (self.0.front()).is_none_or(|only| self.0.len() == 1 && !pattern.accepts(only.tag))
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The oldest message that the pattern accepts, and its place.

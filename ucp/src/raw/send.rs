@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 
 use ucs::slab::Key;
-use uct::{Attr, MemoryType, Scope, Sent};
+use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
@@ -46,6 +46,24 @@ impl Outbound {
 }
 
 impl Engine {
+    /// [`send_short`](Self::send_short) if that needs no call. It cannot panic.
+    #[inline(always)]
+    pub(super) fn send_at_once(&mut self, to: Key, id: u8, word: u64, bytes: &[u8]) -> bool {
+        let len = bytes.len();
+        let is_sent = len <= uct::Worker::LONGEST_AT_ONCE
+            && self.core.budget > 0
+            && (self.core.endpoints.get(to))
+                .and_then(|it| it.route.filter(|_| len < it.inline_below))
+                .is_some_and(|it| {
+                    (self.net).send_at_once(it.iface, it.link, Message { id, word, bytes })
+                });
+        if is_sent {
+            self.core.budget -= MESSAGE_WEIGHT as isize;
+            self.core.counters.short_sends += 1;
+        }
+        is_sent
+    }
+
     /// Sends a whole message straight from the call, if nothing is ahead of it and there is room.
     #[inline(always)]
     pub(super) fn send_short(

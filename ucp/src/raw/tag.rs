@@ -19,13 +19,13 @@ use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 const MATCHED_AT_ONCE: usize = 7;
 
 impl Engine {
-    /// Shelves a receive, if it is a plain one and no message waits for it.
+    /// Shelves a receive, if it is a plain one and no message waits.
     #[inline(always)]
     pub(super) fn shelve(&mut self, pattern: Pattern, cursor: &Cursor, cookie: u64) -> Option<Key> {
         let core = &mut self.core;
         let spot = cursor
             .spot()
-            .filter(|_| core.unexpected.is_empty() && core.inbox.lacks(pattern))?;
+            .filter(|_| core.unexpected.is_empty() && core.inbox.is_empty())?;
         let order = core.next_order();
         core.shelf.post(pattern, spot, cookie, order)
     }
@@ -151,10 +151,13 @@ impl Core {
         }
     }
 
-    /// Completes the receive that a whole message matches, if that is on the shelf and takes it.
+    /// Completes the oldest receive with a whole message, if that is on the shelf and takes it.
     #[inline(always)]
-    pub fn deliver_to_shelf(&mut self, tag: u64, bytes: &[u8]) -> bool {
-        self.receives.is_empty() && self.deliver_past_matcher(tag, bytes)
+    pub fn deliver_to_oldest(&mut self, tag: u64, bytes: &[u8]) -> bool {
+        self.receives.is_empty()
+            && (self.shelf.deliver_to_head(tag, bytes))
+                .map(|cookie| self.events.received(cookie, tag, bytes.len()))
+                .is_some()
     }
 
     #[inline(always)]

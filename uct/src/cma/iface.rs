@@ -114,7 +114,7 @@ impl Iface for Cma {
         }
     }
 
-    fn is_dormant(&self) -> bool {
+    fn is_passive(&self) -> bool {
         true
     }
 

@@ -344,6 +344,7 @@ impl<W: Ward> Iface for Guarded<W> {
 
         fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)>;
         fn process(&self, link: Link) -> Option<u32>;
+        fn is_passive(&self) -> bool;
         fn is_dormant(&self) -> bool;
         fn board(&self, link: Link) -> Option<Board>;
         fn defers_to_peer(&self, link: Link, key: &[u8], local: usize) -> bool;

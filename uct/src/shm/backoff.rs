@@ -17,7 +17,10 @@ impl Backoff {
     #[inline(always)]
     pub fn is_due(&mut self) -> bool {
         let is_due = self.passes == 0;
-        self.passes = self.passes.saturating_sub(1);
+        if !is_due {
+            std::hint::cold_path();
+            self.passes -= 1;
+        }
         is_due
     }
 

@@ -24,6 +24,8 @@ macro_rules! hints {
 hints! {
     /// Starts to fetch a line into the second cache, which can wait for more lines than the first.
     prefetch: "prefetcht1 [{}]", "prfm pldl2keep, [{}]";
+    /// Starts to fetch a line that is about to be read.
+    prefetch_for_reading: "prefetcht0 [{}]", "prfm pldl1keep, [{}]";
     /// Starts to take a line from every other core.
     prefetch_for_writing: "prefetchw [{}]", "prfm pstl1keep, [{}]";
     /// Moves a line to the cache that the cores share.

@@ -24,7 +24,7 @@ use crate::{
 /// How often to try the calls that could not be placed.
 const REDIAL: Duration = Duration::from_millis(5);
 
-pub(super) struct Shm {
+pub(crate) struct Shm {
     links: Links,
     address: Address,
     cost: Cost,
@@ -40,7 +40,7 @@ pub(super) struct Shm {
 }
 
 impl Shm {
-    pub fn new(domain: &Domain, env: IfaceEnv) -> Result<Self> {
+    pub(super) fn new(domain: &Domain, env: IfaceEnv) -> Result<Self> {
         let address = Address {
             version: VERSION,
             host: domain.host,
@@ -162,8 +162,15 @@ impl Shm {
         Ok(self.send(link, id, word, &[], bytes)?.0)
     }
 
+    /// [`Iface::progress`], compiled into its caller together with the sink.
     #[inline(always)]
-    fn send_quickly(&mut self, link: Link, id: u8, word: u64, bytes: &[u8]) -> bool {
+    pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        self.links.poll(sink)
+    }
+
+    /// Sends a whole message if that takes no decision, and returns whether it did.
+    #[inline(always)]
+    pub fn send_quickly(&mut self, link: Link, id: u8, word: u64, bytes: &[u8]) -> bool {
         let Some(channel) = self.links.channels.get_mut(link) else {
             return false;
         };

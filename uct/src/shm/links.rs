@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::net::{Shutdown, shutdown};
 use ucs::{Status, slab::Slab};
 
-use super::channel::{Attention, Channel};
+use super::channel::{Attention, Channel, Company};
 use super::doorbell::{Doorbell, MARKS, bits};
 use super::partner::Partners;
 use super::ring::Budget;
@@ -163,54 +163,55 @@ impl Links {
 
     /// Delivers what has arrived, and returns the number of events.
     #[inline(always)]
-    pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        let mut events = 0;
+    pub fn poll(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {
         if self.has_chores || self.doorbell.has_rung() {
             cold_path();
-            events = self.do_chores(sink);
+            return self.poll_after_chores(sink);
         }
         (self.polls, self.lending) = (self.polls + 1, false);
-        let [link] = self.polled[..] else {
-            return events + self.poll_several(sink);
-        };
-        let channel = &mut self.channels[link];
-        if channel.pauses > 0 {
-            channel.hold_off();
-        }
-        let Some(first) = channel.arrival() else {
-            channel.idle();
-            return events;
+        let (link, channel, first, company) = if let [link] = self.polled[..] {
+            let channel = &mut self.channels[link];
+            if channel.pauses > 0 {
+                channel.hold_off();
+            }
+            let Some(first) = channel.arrival() else {
+                channel.idle();
+                return 0;
+            };
+            (link, channel, first, Company::Alone)
+        } else if let Some(link) = sink.awaited().and_then(|word| self.partners.guess(word))
+            && let Some(channel) = self.channels.get_mut(link)
+            && let Some(first) = channel.await_partner()
+        {
+            self.partners.answered(link);
+            (link, channel, first, Company::Partner)
+        } else {
+            cold_path();
+            return self.poll_all(sink);
         };
         if channel.after.is_some() {
             cold_path();
-            return events + self.poll_several(sink);
+            return self.poll_all(sink);
         }
-        let records = channel.receive(first, self.polls, true, sink, &mut self.lending);
+        let records = channel.receive(first, self.polls, company, sink, &mut self.lending);
         if channel.is_owing() {
+            cold_path();
             self.note_debt(link);
         }
-        events + records
+        records
     }
 
     #[inline(never)]
-    fn poll_several(&mut self, sink: &mut dyn Sink) -> usize {
-        let awaited = sink.awaited();
-        if let Some(word) = awaited
-            && let Some(link) = self.partners.guess(word)
-            && (self.channels.get_mut(link)).is_some_and(|it| it.polled && it.await_partner())
-            && let records @ 1.. = self.receive_among_several(link, sink)
-        {
-            if sink.awaited().is_none() {
-                self.partners.brought(word, link);
-            }
-            return records;
-        }
-        self.poll_all(awaited, sink)
+    fn poll_after_chores(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {
+        let events = self.do_chores(sink);
+        (self.polls, self.lending) = (self.polls + 1, false);
+        events + self.poll_all(sink)
     }
 
     /// Looks at all the links before it acts on any, so that their cache misses overlap.
     #[inline(never)]
-    fn poll_all(&mut self, mut awaited: Option<u64>, sink: &mut dyn Sink) -> usize {
+    fn poll_all(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {
+        let mut awaited = sink.awaited();
         let (mut events, mut unprepared) = (0, false);
         for first in (0..self.polled.len()).step_by(u64::BITS as usize) {
             let mut news = 0;
@@ -221,7 +222,7 @@ impl Links {
             }
             for bit in bits(news) {
                 let link = self.polled[first + bit];
-                events += self.receive_among_several(link, sink);
+                events += self.receive(link, sink);
                 if let Some(word) = awaited.take_if(|_| sink.awaited().is_none()) {
                     self.partners.brought(word, link);
                 }
@@ -239,7 +240,7 @@ impl Links {
     }
 
     #[inline(always)]
-    fn receive_among_several(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
+    fn receive(&mut self, link: Link, sink: &mut (impl Sink + ?Sized)) -> usize {
         let channel = &mut self.channels[link];
         if let Some(earlier) = channel.after {
             cold_path();
@@ -251,7 +252,11 @@ impl Links {
         let Some(first) = channel.arrival() else {
             return 0;
         };
-        let records = channel.receive(first, self.polls, false, sink, &mut self.lending);
+        let company = match self.polled.len() {
+            1 => Company::Alone,
+            _ => Company::Crowd,
+        };
+        let records = channel.receive(first, self.polls, company, sink, &mut self.lending);
         if channel.is_owing() {
             self.note_debt(link);
         }
@@ -297,7 +302,7 @@ impl Links {
     }
 
     #[inline(never)]
-    fn do_chores(&mut self, sink: &mut dyn Sink) -> usize {
+    fn do_chores(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {
         self.end_loans();
         let mut events = 0;
         for index in (0..self.ending.len()).rev() {

@@ -24,7 +24,9 @@ use std::sync::Arc;
 use ucs::config::{Auto, Bandwidth, Settings, Size, Table, Time};
 use ucs::{Error, Result};
 
+pub(crate) use self::iface::Shm;
 pub use self::ring::Burst;
+pub(crate) use self::ring::PAIRED;
 use crate::host::Host;
 use crate::processor::IS_AMD;
 use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};
@@ -98,6 +100,6 @@ impl MemoryDomain for Domain {
     }
 
     fn open_iface(self: Arc<Self>, env: IfaceEnv) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::Shm::new(&self, env)?))
+        Ok(Box::new(Shm::new(&self, env)?))
     }
 }

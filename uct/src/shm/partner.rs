@@ -6,6 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
+
 use crate::Link;
 
 /// The most guesses between two looks at all the links.
@@ -15,7 +17,7 @@ const REMEMBERED: usize = 128;
 /// Which links have lately brought the awaited words.
 pub(super) struct Partners {
     /// By a word's hash. Words that share a place only make for a wrong guess.
-    senders: Box<[Link; REMEMBERED]>,
+    senders: [Link; REMEMBERED],
     /// The link that brought the last one.
     latest: Link,
     in_a_row: u8,
@@ -24,7 +26,7 @@ pub(super) struct Partners {
 impl Partners {
     pub fn new() -> Self {
         Self {
-            senders: Box::new([Link::NONE; _]),
+            senders: [Link::NONE; _],
             latest: Link::NONE,
             in_a_row: 0,
         }
@@ -42,13 +44,23 @@ impl Partners {
         (*self.sender(word), self.latest) = (link, link);
     }
 
+    /// Notes that a guess was right.
+    #[inline(always)]
+    pub fn answered(&mut self, link: Link) {
+        self.latest = link;
+    }
+
     /// The link to watch in this poll. It is never the latest, or a server would favour one client.
     #[inline(always)]
     pub fn guess(&mut self, word: u64) -> Option<Link> {
         let link = *self.sender(word);
-        let is_due = link != self.latest && self.in_a_row < MOST_IN_A_ROW;
-        self.in_a_row = if is_due { self.in_a_row + 1 } else { 0 };
-        is_due.then_some(link)
+        if link.index() == self.latest.index() || self.in_a_row == MOST_IN_A_ROW {
+            cold_path();
+            self.in_a_row = 0;
+            return None;
+        }
+        self.in_a_row += 1;
+        Some(link)
     }
 }
 

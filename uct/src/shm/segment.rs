@@ -3,6 +3,7 @@
 // Reads and writes the mapping through pointers.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
@@ -14,7 +15,7 @@ use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
 use super::hints::{demote, prefetch_for_writing};
-use super::ring::{INLINE, LINE, Memory};
+use super::ring::{INLINE, LINE, Memory, PAIRED};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 
@@ -101,9 +102,10 @@ impl Segment {
         (read_by(1 - self.side), read_by(self.side))
     }
 
+    /// With the one first that this end holds at the start.
     pub fn lines(self: &Arc<Self>) -> Lines {
         Lines {
-            pair: NonNull::from(&self.front().shuttles),
+            pair: [self.side, 1 - self.side].map(|it| NonNull::from(&self.front().shuttles[it])),
             _segment: Arc::clone(self),
         }
     }
@@ -121,35 +123,44 @@ impl BoardWords for Segment {
 
 /// The memory of a link's shuttles.
 pub(super) struct Lines {
-    pair: NonNull<[Line; 2]>,
+    pair: [NonNull<Line>; 2],
     _segment: Arc<Segment>,
 }
 
-// SAFETY: the pointer leads into the segment, which it keeps alive and which any thread may use.
+// SAFETY: the pointers lead into the segment, which it keeps alive and which any thread may use.
 unsafe impl Send for Lines {}
 
 impl Lines {
     #[inline(always)]
-    pub fn get(&self, which: bool) -> &Line {
+    pub fn get(&self, second: bool) -> &Line {
         // SAFETY: it came from a reference into the segment.
-        let pair = unsafe { self.pair.as_ref() };
-        &pair[usize::from(which)]
+        unsafe { self.pair[usize::from(second)].as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn swap(&mut self) {
+        self.pair.swap(0, 1);
     }
 }
 
 impl Line {
-    /// Copies at least `len` bytes, if there are that many.
+    /// Copies `len` bytes, if there are that many.
     #[inline(always)]
-    pub fn read(&self, len: usize, into: &mut [u8; CARGO]) {
-        let (from, into) = (self.bytes.as_ptr().cast(), into.as_mut_ptr());
+    pub fn read<'a>(&self, len: usize, into: &'a mut [u8; CARGO]) -> Option<&'a [u8]> {
+        let (from, to) = (self.bytes.as_ptr().cast(), into.as_mut_ptr());
         // SAFETY: both have `CARGO` bytes. As in a ring, a peer that writes out of turn changes only
         // their values.
         unsafe {
             match len {
-                ..=INLINE => ptr::copy_nonoverlapping(from, into, INLINE),
-                _ => ptr::copy_nonoverlapping(from, into, len.min(CARGO)),
+                ..=PAIRED => ptr::copy_nonoverlapping(from, to, PAIRED),
+                _ if len <= INLINE => ptr::copy_nonoverlapping(from, to, INLINE),
+                _ => {
+                    cold_path();
+                    ptr::copy_nonoverlapping(from, to, len.min(CARGO));
+                }
             }
         }
+        into.get(..len)
     }
 
     /// Starts to fetch the lines behind the first that would hold `len` bytes.

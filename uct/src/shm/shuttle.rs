@@ -14,6 +14,7 @@
 use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::hints::{demote, prefetch_for_reading};
 use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
@@ -28,19 +29,21 @@ const TURN: u64 = 4;
 /// A poll of more lines than hold this takes them away while they are being written.
 const MOST_POLLED: usize = INLINE + 2 * LINE;
 
+/// Names the line that this end last read or wrote.
+const LATEST: bool = false;
+const OTHER: bool = true;
+
 pub(super) struct Shuttles {
     lines: Lines,
     /// The stamps of the next message from this end, and from the peer.
     ours: u64,
     theirs: u64,
     held: [bool; 2],
-    /// The line that this end last read or wrote.
-    latest: bool,
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
     /// On a Xeon or a Zen 3, several lines cross faster in a ring.
     longest: usize,
-    /// A copy of each line's last message, which may be on loan while its answer overwrites the line.
+    /// Copies of the last two messages, which may be on loan while their answers overwrite the lines.
     landings: Box<[[u8; CARGO]; 2]>,
 }
 
@@ -51,8 +54,7 @@ impl Shuttles {
             lines,
             ours: 1 + side as u64,
             theirs: 2 - side as u64,
-            held: [side == 0, side == 1],
-            latest: side == 1,
+            held: [true, false],
             sent: 0,
             longest: if is_recent_amd() { CARGO } else { INLINE },
             landings: Box::new([[0; CARGO]; 2]),
@@ -64,7 +66,7 @@ impl Shuttles {
     pub fn expect_answer(&self) {
         if (INLINE + 1..=MOST_POLLED).contains(&self.sent) {
             cold_path();
-            self.lines.get(self.latest).touch(self.sent);
+            self.lines.get(LATEST).touch(self.sent);
         }
     }
 
@@ -78,11 +80,11 @@ impl Shuttles {
     /// That is the shuttle of this end's last message or, if the peer's `crosses` that, the other.
     #[inline(always)]
     pub fn claim(&self, crosses: bool) -> bool {
-        let line = self.lines.get(self.latest ^ crosses);
+        let line = self.lines.get(crosses);
         line.touch(self.sent);
         // It changes nothing. A prefetch may be dropped, and other idle updates compile to loads.
         let (Ok(header) | Err(header)) = line.header.compare_exchange(0, 0, Relaxed, Relaxed);
-        self.is_next(header >> STAMP_SHIFT) && !self.held[usize::from(self.latest ^ crosses)]
+        self.is_next(header >> STAMP_SHIFT) && !self.held[usize::from(crosses)]
     }
 
     /// Whether this end holds a line, and a message of this length should take it.
@@ -91,13 +93,22 @@ impl Shuttles {
         (len <= INLINE || len <= self.longest) && self.held[0] | self.held[1]
     }
 
+    /// Makes the other line the latest.
+    #[inline(always)]
+    fn swap(&mut self) {
+        self.lines.swap();
+        self.held.swap(0, 1);
+    }
+
     /// Sends at most [`CARGO`] bytes, ahead of the record at `place`. It must be ready.
     #[inline(always)]
     pub fn send(&mut self, place: usize, id: u8, word: u64, first: &[u8], second: &[u8]) {
         let len = first.len() + second.len();
-        self.latest ^= !self.held[usize::from(self.latest)];
-        self.held[usize::from(self.latest)] = false;
-        let line = self.lines.get(self.latest);
+        if !self.held[usize::from(LATEST)] {
+            self.swap();
+        }
+        self.held[usize::from(LATEST)] = false;
+        let line = self.lines.get(LATEST);
         self.sent = len;
         line.write(0, first);
         line.write(first.len(), second);
@@ -107,6 +118,19 @@ impl Shuttles {
         let header = address << STAMP_SHIFT | (len as u64) << 8 | u64::from(id);
         // Pairs with the load in `address`.
         line.header.store(header, Release);
+    }
+
+    /// Follows a send on the only link in use. The peer finds the line sooner in the shared cache,
+    /// and gets it for writing.
+    #[inline(always)]
+    pub fn hand_over(&self) {
+        demote(self.lines.get(LATEST).header.as_ptr().cast());
+    }
+
+    /// Follows a send on one of several links. In a collective, the peer's message is often there.
+    #[inline(always)]
+    pub fn expect_crossing(&self) {
+        prefetch_for_reading(self.lines.get(OTHER).header.as_ptr().cast());
     }
 
     /// The place and stamp on a line, or 0 if this end holds it.
@@ -133,14 +157,14 @@ impl Shuttles {
     /// about to write.
     #[inline(always)]
     pub fn has_crossed(&self, place: usize) -> bool {
-        self.is_due_on(!self.latest, place)
+        self.is_due_on(OTHER, place)
     }
 
     /// The line of the message that goes before the record at `place`. The answer is final only
     /// once that record has been seen.
     #[inline(always)]
     pub fn due(&self, place: usize) -> Option<bool> {
-        [!self.latest, self.latest]
+        [OTHER, LATEST]
             .into_iter()
             .find(|&line| self.is_due_on(line, place))
     }
@@ -149,7 +173,7 @@ impl Shuttles {
     /// answer is final only for records that have been seen.
     #[inline(always)]
     pub fn place(&self) -> Option<usize> {
-        let mut addresses = [false, true].into_iter().map(|line| self.address(line));
+        let mut addresses = [OTHER, LATEST].into_iter().map(|line| self.address(line));
         let next = addresses.find(|&address| self.is_next(address))?;
         Some((next >> STAMP_BITS) as usize)
     }
@@ -157,17 +181,19 @@ impl Shuttles {
     /// Takes the message that is due on a line, unless it is malformed.
     #[inline(always)]
     pub fn take(&mut self, line: bool) -> Option<Message<'_>> {
-        let landing = &mut self.landings[usize::from(line)];
-        (self.held[usize::from(line)], self.latest) = (true, line);
+        if line == OTHER {
+            self.swap();
+        }
+        self.held[usize::from(LATEST)] = true;
         self.theirs ^= TURN;
-        let line = self.lines.get(line);
+        let landing = &mut self.landings[usize::from(self.theirs & TURN != 0)];
+        let line = self.lines.get(LATEST);
         let header = line.header.load(Relaxed);
         let len = usize::from((header >> 8) as u16);
-        line.read(len, landing);
         Some(Message {
             id: header as u8,
             word: line.word.load(Relaxed),
-            bytes: landing.get(..len)?,
+            bytes: line.read(len, landing)?,
         })
     }
 }

@@ -110,15 +110,18 @@ impl Shelf {
     /// fits. Returns its cookie.
     #[inline(always)]
     pub fn deliver(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
-        if self.is_empty() {
+        (self.deliver_to_head(tag, bytes)).or_else(|| self.deliver_out_of_order(tag, bytes))
+    }
+
+    /// The same if that receive is at the head, and needs no index.
+    #[inline(always)]
+    pub fn deliver_to_head(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
+        if self.is_empty() || self.is_indexed() {
             return None;
         }
-        let (slot, is_indexed) = (self.slot(self.head), self.is_indexed());
+        let slot = self.slot(self.head);
         let place = self.places.get_mut(slot)?;
-        if is_indexed || !place.pattern.accepts(tag) {
-            return self.deliver_out_of_order(tag, bytes);
-        }
-        if place.spot.len() < bytes.len() {
+        if !place.pattern.accepts(tag) || place.spot.len() < bytes.len() {
             return None;
         }
         self.head += 1;

@@ -39,6 +39,15 @@ pub(super) enum Arrival {
     Ring,
 }
 
+/// A link's place among those that are polled.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Company {
+    Alone,
+    /// It was [guessed](super::partner) to bring the one message that is waited for.
+    Partner,
+    Crowd,
+}
+
 pub(super) struct Channel {
     pub producer: Producer<Ring>,
     pub consumer: Consumer<Ring>,
@@ -135,6 +144,10 @@ impl Channel {
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
+            match self.is_alone {
+                true => self.shuttles.hand_over(),
+                false => self.shuttles.expect_crossing(),
+            }
             (self.pauses, self.replied) = (self.waits.answer, mem::take(&mut self.streak) > 0);
             return true;
         }
@@ -256,27 +269,32 @@ impl Channel {
         &mut self,
         first: Arrival,
         poll: u64,
-        alone: bool,
-        sink: &mut dyn Sink,
+        company: Company,
+        sink: &mut (impl Sink + ?Sized),
         lending: &mut bool,
     ) -> usize {
         self.quiet = 0;
         let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
         // With a send in between, two records in a row are two exchanges and no burst.
-        if in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN {
+        if company != Company::Partner
+            && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
+        {
+            cold_path();
             return self.receive_many(first, sink, lending);
         }
         self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
         // An answer by the ring would wait for its line, so that travels meanwhile. Among several
         // peers, the next message is as likely to be for another.
-        self.is_alone = alone;
-        if mem::take(&mut self.answered) && alone {
+        self.is_alone = company == Company::Alone;
+        if mem::take(&mut self.answered) && self.is_alone {
             self.producer.expect_push();
         }
         // After a quiet spell a second record is unlikely, and looking for one can cost a cache
         // miss while the first waits for its answer.
-        *lending |= self.deliver(first, sink) == Flow::Borrow;
         self.streak += 1;
+        if self.deliver(first, sink) == Flow::Borrow {
+            *lending = true;
+        }
         1
     }
 
@@ -284,7 +302,7 @@ impl Channel {
     fn receive_many(
         &mut self,
         mut next: Arrival,
-        sink: &mut dyn Sink,
+        sink: &mut (impl Sink + ?Sized),
         lending: &mut bool,
     ) -> usize {
         let (mut records, mut lent) = (0, false);
@@ -318,7 +336,7 @@ impl Channel {
 
     /// Delivers some of the next records, if they are a burst and the sink takes it.
     #[inline(always)]
-    fn deliver_burst(&mut self, sink: &mut dyn Sink) -> Option<(usize, Flow)> {
+    fn deliver_burst(&mut self, sink: &mut (impl Sink + ?Sized)) -> Option<(usize, Flow)> {
         let ((lines, len), place) = (self.consumer.burst(BURST), self.consumer.place());
         // A message in a shuttle ends the burst at its place.
         let before_shuttle =
@@ -363,7 +381,7 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn deliver(&mut self, arrival: Arrival, sink: &mut dyn Sink) -> Flow {
+    fn deliver(&mut self, arrival: Arrival, sink: &mut (impl Sink + ?Sized)) -> Flow {
         let is_near = self.consumer.is_near();
         if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line) {

@@ -4,7 +4,7 @@ use std::hint::spin_loop;
 use std::mem;
 use std::time::Duration;
 
-use super::{Channel, STREAK};
+use super::{Arrival, Channel, STREAK};
 use crate::processor::{IS_AMD, is_recent_amd, pauses_in};
 use crate::shm::backoff::Backoff;
 use crate::shm::segment::LATER_LINES;
@@ -117,17 +117,19 @@ impl Channel {
         self.waits.claims.miss();
     }
 
-    /// Waits a moment for a record, unless that has been in vain lately. Returns whether one came.
+    /// Waits a moment for a record, unless that has been in vain lately.
     #[inline(always)]
-    pub fn await_partner(&mut self) -> bool {
-        if !self.waits.partners.is_due() {
-            return false;
+    pub fn await_partner(&mut self) -> Option<Arrival> {
+        if !self.polled || !self.waits.partners.is_due() {
+            return None;
         }
-        let has_come = (0..PARTNER_LOOKS).any(|_| !self.is_quiet());
-        match has_come {
-            true => self.waits.partners.hit(),
-            false => self.waits.partners.miss(),
+        for _ in 0..PARTNER_LOOKS {
+            if let Some(arrival) = self.arrival() {
+                self.waits.partners.hit();
+                return Some(arrival);
+            }
         }
-        has_come
+        self.waits.partners.miss();
+        None
     }
 }

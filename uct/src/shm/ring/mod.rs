@@ -28,7 +28,7 @@ const HALF: usize = LINE / 2;
 /// The header and the word.
 const PREFIX: usize = 16;
 /// The most bytes that a record of half a line holds, and of one line.
-pub(super) const PAIRED: usize = HALF - PREFIX;
+pub(crate) const PAIRED: usize = HALF - PREFIX;
 pub(super) const INLINE: usize = LINE - PREFIX;
 
 // A header holds a kind and flags in its first byte, the id in its second, and the length in its
