@@ -9,6 +9,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use crate::arenas::Arenas;
 use crate::rcache::maps;
 
 /// Linux keeps other mappings at least 128 MiB from the top of the first thread's stack.
@@ -26,10 +27,11 @@ unsafe extern "C" {
 #[cfg(not(target_env = "gnu"))]
 static BREAK: AtomicUsize = AtomicUsize::new(0);
 
-/// The heap, the first thread's stack, and a few ranges that their owner vouches for.
+/// The heap with its arenas, the first thread's stack, and a few ranges that their owner vouches for.
 pub struct KnownHost {
     heap_start: usize,
     stack_top: usize,
+    arenas: Arenas,
     ranges: [AtomicU64; 4],
 }
 
@@ -40,6 +42,7 @@ impl Default for KnownHost {
             heap_start: heap.map_or(usize::MAX, |heap| heap.start),
             // SAFETY: the call only looks a value up. The kernel puts these bytes above the frames.
             stack_top: unsafe { libc::getauxval(libc::AT_RANDOM) } as usize,
+            arenas: Arenas::default(),
             ranges: Default::default(),
         }
     }
@@ -54,7 +57,15 @@ impl KnownHost {
             |range: u64| page.wrapping_sub(range >> COUNT_BITS) < range % (1 << COUNT_BITS);
         (self.heap_start..BREAK.load(Relaxed)).contains(&address)
             || self.stack_top.wrapping_sub(address) < STACK_REACH
+            || self.arenas.holds(address)
             || self.ranges.iter().any(|range| covers(range.load(Relaxed)))
+    }
+
+    /// Follows a driver's word that an address is in host memory. Its surroundings may be known from
+    /// then on.
+    #[inline]
+    pub fn learn(&self, address: usize) {
+        self.arenas.look_at(address);
     }
 
     /// Adds host memory if there is room. It must be removed before it is unmapped.

@@ -1,5 +1,6 @@
 //! Ferrux services: settings, status, logging, counters, memory pools and the registration cache.
 
+mod arenas;
 pub mod config;
 mod counters;
 mod known_host;

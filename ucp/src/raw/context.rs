@@ -131,9 +131,11 @@ impl Context {
     #[inline(never)]
     fn ask_devices(&self, address: usize) -> MemoryType {
         let mut domains = self.devices.iter();
-        domains
-            .find_map(|domain| domain.classify(address))
-            .unwrap_or_default()
+        let found = domains.find_map(|domain| domain.classify(address));
+        found.unwrap_or_else(|| {
+            self.known_host.learn(address);
+            MemoryType::Host
+        })
     }
 
     /// The domain to try first for short copies of this type of device memory.
