@@ -41,7 +41,7 @@ pub(super) struct Shuttles {
     held: [bool; 2],
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
-    /// On a Xeon or a Zen 3, several lines cross faster in a ring.
+    /// On a Xeon or between a Zen 3's chiplets, several lines cross faster in a ring.
     longest: usize,
     /// Copies of the last two messages, which may be on loan while their answers overwrite the lines.
     landings: Box<[[u8; CARGO]; 2]>,
@@ -89,8 +89,9 @@ impl Shuttles {
 
     /// Whether this end holds a line, and a message of this length should take it.
     #[inline(always)]
-    pub fn is_ready_for(&self, len: usize) -> bool {
-        (len <= INLINE || len <= self.longest) && self.held[0] | self.held[1]
+    pub fn is_ready_for(&self, len: usize, is_near: bool) -> bool {
+        (len <= INLINE || len <= self.longest || len <= MOST_POLLED && is_near)
+            && self.held[0] | self.held[1]
     }
 
     /// Makes the other line the latest.

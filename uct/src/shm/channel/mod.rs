@@ -139,7 +139,8 @@ impl Channel {
     #[inline(always)]
     pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
         // Amid a window of messages, a shuttle and the wait for its answer only break the run.
-        if self.shuttles.is_ready_for(first.len() + second.len())
+        if (self.shuttles)
+            .is_ready_for(first.len() + second.len(), self.producer.distance.is_near())
             && !self.is_in_bulk
             && let Some(place) = self.producer.place()
         {

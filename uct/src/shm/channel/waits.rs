@@ -75,7 +75,7 @@ impl Channel {
             return;
         }
         // Between near cores a claim gains nothing, but it shows whether they still are.
-        if self.waits.may_claim
+        if (self.waits.may_claim || self.producer.distance.is_near())
             && self.replied
             && !self.answered
             && self.producer.distance.may_be_far()
