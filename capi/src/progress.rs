@@ -39,11 +39,11 @@ impl Worker {
                 let is_last = !engine.has_events();
                 drop(engine);
                 // SAFETY: it is the engine's completion.
-                if !unsafe { end_quietly(cookie, outcome) } {
-                    self.dispatch(Event::Completed(cookie, outcome));
-                } else if is_last {
+                if is_last && unsafe { end_plainly(cookie, outcome, true) } {
                     return polled;
                 }
+                // SAFETY: the same, and it was not ended.
+                unsafe { self.complete(cookie, outcome) };
             } else {
                 let message = engine.next_lent();
                 drop(engine);
@@ -92,13 +92,16 @@ impl Worker {
         let mut count = 0;
         if !self.backlogged.get() {
             // SAFETY: they are the engine's completions.
-            let end = |cookie, outcome| unsafe { end_quietly(cookie, outcome) };
+            let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
             count = self.engine().take_completions(end);
         }
         loop {
             // Any callback may have started a backlog, whose events are the older ones.
             if self.backlogged.get() {
                 self.dispatch_backlogged(0);
+            } else if let Some((cookie, outcome)) = self.next_completion() {
+                // SAFETY: it is the engine's completion.
+                unsafe { self.complete(cookie, outcome) };
             } else {
                 let event = self.engine().next_event();
                 let Some(event) = event else { return count };
@@ -115,6 +118,22 @@ impl Worker {
         self.backlogged.set(!self.backlog.borrow().is_empty());
         if let Some(event) = event {
             self.dispatch(event);
+        }
+    }
+
+    /// The engine is free again when this returns.
+    #[inline(always)]
+    fn next_completion(&self) -> Option<(u64, Outcome)> {
+        self.engine().next_completion()
+    }
+
+    /// # Safety
+    /// It must be a completion that the engine has raised, and that is dispatched only here.
+    #[inline(always)]
+    unsafe fn complete(&self, cookie: u64, outcome: Outcome) {
+        // SAFETY: as required above.
+        if !unsafe { end_plainly(cookie, outcome, false) } {
+            self.dispatch(Event::Completed(cookie, outcome));
         }
     }
 
@@ -227,14 +246,14 @@ impl Worker {
     }
 }
 
-/// Records a completion if that is all it needs, and returns whether it was.
+/// [`Request::complete_plainly`] for any cookie.
 ///
 /// # Safety
 /// It must come from the engine, under the worker's lock, and not be dispatched after a success.
 #[inline(always)]
-unsafe fn end_quietly(cookie: u64, outcome: Outcome) -> bool {
+unsafe fn end_plainly(cookie: u64, outcome: Outcome, quiet: bool) -> bool {
     // SAFETY: every other cookie is a pending request.
-    !sgl::is_part(cookie) && unsafe { Request::complete_quietly(cookie, outcome) }
+    !sgl::is_part(cookie) && unsafe { Request::complete_plainly(cookie, outcome, quiet) }
 }
 
 /// Lets an operation that has just been started, with no external request, go on unwatched.

@@ -285,24 +285,35 @@ impl Request {
         }
     }
 
-    /// The same if the program polls the request and a success needs only recording. Returns whether
-    /// that was so.
+    /// The same if a success needs only recording, and any callback is a tagged receive's. Returns
+    /// whether that was so. If it must be `quiet`, there may be no callback.
     ///
     /// # Safety
     /// As for [`complete`](Self::complete).
     #[inline(always)]
-    pub unsafe fn complete_quietly(cookie: u64, outcome: Outcome) -> bool {
+    pub unsafe fn complete_plainly(cookie: u64, outcome: Outcome, quiet: bool) -> bool {
+        let header = cookie as *mut Header;
         // SAFETY: as required above. The request is not touched once the status is stored.
-        let request = unsafe { &(*(cookie as *const Header)).request };
-        let is_quiet = request.callback.get().is_none()
-            && outcome.result.is_ok()
-            && !request.is(Marks::RELEASED | Marks::WORK);
-        if is_quiet {
-            let (sender_tag, length) = (outcome.word, outcome.len);
-            request.info.set(ucp_tag_recv_info_t { sender_tag, length });
-            request.status.store(UCS_OK, Ordering::Release);
+        let request = unsafe { &(*header).request };
+        let (callback, user_data) = (request.callback.get(), request.user_data);
+        if outcome.result.is_err()
+            || request.is(Marks::RELEASED | Marks::WORK)
+            || callback.is_some() && (quiet || request.kind != Kind::TagReceive)
+        {
+            return false;
         }
-        is_quiet
+        let (sender_tag, length) = (outcome.word, outcome.len);
+        let info = ucp_tag_recv_info_t { sender_tag, length };
+        request.info.set(info);
+        request.status.store(UCS_OK, Ordering::Release);
+        if let Some(callback) = callback {
+            let handle = Header::handle(header);
+            // SAFETY: by the contract, that is the type of a tagged receive's callback.
+            unsafe {
+                transmute::<Completion, TagCompletion>(callback)(handle, UCS_OK, &info, user_data)
+            };
+        }
+        true
     }
 
     /// Gives the request up: now if it has completed, or else when it does.

@@ -37,8 +37,8 @@ pub enum Effort {
     Ask,
 }
 
-/// Beyond this length, a short cut saves less than a question that may have to be asked again.
-const MOST_ASKED_ABOUT: usize = 1024;
+/// A longer message is unlikely to go at once, and then the question would be asked again.
+const MOST_ASKED_ABOUT: usize = 8 << 10;
 
 /// Sends the commonest messages by `now`, with no thought of a request.
 #[inline(always)]

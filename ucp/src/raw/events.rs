@@ -73,12 +73,21 @@ impl Events {
     /// The same for what `next` gives, while that takes no growth. Returns how many.
     #[inline(always)]
     pub fn push_received(&mut self, mut next: impl FnMut() -> Option<(u64, u64, usize)>) -> usize {
-        let before = self.entries.len();
-        while self.entries.len() != self.entries.capacity()
+        // Out of its place, the compiler can keep the queue's fields in registers.
+        let mut entries = std::mem::take(&mut self.entries);
+        let before = entries.len();
+        while entries.len() != entries.capacity()
             && let Some((cookie, word, len)) = next()
         {
-            self.received(cookie, word, len);
+            let result = Ok(());
+            entries.push(Entry::Completed {
+                cookie,
+                len,
+                word,
+                result,
+            });
         }
+        self.entries = entries;
         self.entries.len() - before
     }
 

@@ -138,7 +138,7 @@ impl Shelf {
     /// Queues their events, and returns how many.
     #[inline(always)]
     pub fn deliver_burst(&mut self, burst: Burst<'_>, events: &mut Events) -> usize {
-        let is_short = (burst.clone().next()).is_some_and(|it| Spot::is_short(it.bytes.len()));
+        let is_short = Spot::is_short(burst.message_len());
         match (self.is_indexed(), is_short) {
             (false, true) => self.deliver_in_order::<true>(burst, events),
             (false, false) => self.deliver_in_order::<false>(burst, events),
@@ -289,9 +289,12 @@ fn fill_each<const SHORT: bool>(
     events: &mut Events,
     mut fill: impl FnMut(u64, &[u8]) -> Option<u64>,
 ) -> usize {
+    if SHORT && !Spot::is_short(burst.message_len()) {
+        return 0;
+    }
     events.push_received(|| {
         let Message { id, word, bytes } = burst.next()?;
-        (id == id::TAG && (!SHORT || Spot::is_short(bytes.len()))).then_some(())?;
+        (id == id::TAG).then_some(())?;
         Some((fill(word, bytes)?, word, bytes.len()))
     })
 }

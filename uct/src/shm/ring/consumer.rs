@@ -26,6 +26,12 @@ impl<'a> Burst<'a> {
         let len = len.into();
         Self { records, len }
     }
+
+    /// The length of each message.
+    #[inline(always)]
+    pub fn message_len(&self) -> usize {
+        self.len
+    }
 }
 
 impl<'a> Iterator for Burst<'a> {
