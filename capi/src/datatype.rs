@@ -55,6 +55,7 @@ fn generic(datatype: u64) -> *mut Generic {
 pub struct Packing {
     generic: *const Generic,
     state: Opaque,
+    pub len: usize,
 }
 
 impl Packing {
@@ -70,11 +71,17 @@ impl Packing {
             true => ops.unpack.and(ops.start_unpack),
             false => ops.pack.and(ops.start_pack),
         };
-        let start = (ops.packed_size.and(start))
+        let (start, packed_size) = (start.zip(ops.packed_size))
             .ok_or_else(|| invalid("the generic datatype lacks a callback"))?;
         // SAFETY: as required above.
         let state = unsafe { start(generic.context, buffer, count) };
-        Ok(Self { generic, state })
+        // SAFETY: the state is this datatype's.
+        let len = unsafe { packed_size(state) };
+        Ok(Self {
+            generic,
+            state,
+            len,
+        })
     }
 
     fn ops(&self) -> &ucp_generic_dt_ops_t {
@@ -94,8 +101,7 @@ impl Packing {
 
 impl Packer for Packing {
     fn packed_len(&mut self) -> usize {
-        // SAFETY: the state is this datatype's.
-        (self.ops().packed_size).map_or(0, |size| unsafe { size(self.state) })
+        self.len
     }
 
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize {
@@ -143,10 +149,9 @@ unsafe fn packed_size(datatype: u64, buffer: Option<usize>, count: usize) -> Res
         match class(datatype) {
             UCP_DATATYPE_IOV => Ok(iov_len(iov_list(buffer, count)?.as_ref())),
             UCP_DATATYPE_GENERIC => {
-                let mut packing = Packing::start(datatype, buffer, count, false)?;
-                let len = packing.packed_len();
+                let packing = Packing::start(datatype, buffer, count, false)?;
                 packing.finish();
-                Ok(len)
+                Ok(packing.len)
             }
             _ => Err(wrong),
         }

@@ -6,7 +6,7 @@
 use std::ptr::NonNull;
 use std::slice;
 
-use ucp::raw::{Data, Engine, Iov, Operation, Outcome, Packer, Posted};
+use ucp::raw::{Data, Engine, Iov, Operation, Packer, Posted};
 use ucs::Status;
 
 use crate::code::{Code, Reply, Result};
@@ -37,24 +37,16 @@ pub fn transfer(
     let _lock = worker.lock();
     // SAFETY: by the contract, the datatype and the buffer outlive the operation.
     let mut packing = unsafe { Packing::start(datatype, buffer.address(), count, !packs) }?;
-    let mut task = Task::bare(role);
+    let (mut task, len, mut is_whole) = (Task::bare(role), packing.len, true);
     task.conversion = Conversion::Direct;
     if matches!(role.kind, Kind::Outbound(Operation::Tag) | Kind::TagReceive)
-        && let len = packing.packed_len()
         && len <= STAGE.size
         && let Ok(slot) = worker.stages.get()
     {
         let start = Header::handle(slot).cast::<u8>();
         // SAFETY: the slot is ours, and its bytes are initialized and at least this many.
         let stage = unsafe { slice::from_raw_parts_mut(start, len) };
-        if packs && !pack_all(&mut packing, stage) {
-            // SAFETY: nothing else knows of the slot or the run.
-            unsafe {
-                worker.stages.put(slot);
-                packing.finish();
-            }
-            return Err(Status::InvalidParam.into());
-        }
+        is_whole = !packs || pack_all(&mut packing, stage);
         let address = start as usize;
         (task.conversion, task.range) = (Conversion::Staged, Iov { address, len });
     }
@@ -71,12 +63,15 @@ pub fn transfer(
                 NonNull::new_unchecked(place)
             };
             let data = match task.conversion {
+                _ if !is_whole => return Err(Status::InvalidParam).into(),
                 Conversion::Staged => Data::host(task.range.address, task.range.len),
                 _ => Data::Packed(packer),
             };
             post(engine, data, cookie)
         },
     )
+    // SAFETY: the task has not started, so nothing else will end it.
+    .inspect_err(|_| _ = unsafe { end(worker, &task, packing, (Err(Status::NoMemory), 0)) })
 }
 
 /// Returns false if the datatype stops short.
@@ -98,14 +93,18 @@ fn pack_all(packing: &mut Packing, stage: &mut [u8]) -> bool {
 /// [`transfer`] must have started the task with this run, and the engine be done with it. It must end
 /// only once.
 #[inline(always)]
-pub unsafe fn end(worker: &Worker, task: &Task, mut packing: Packing, outcome: &Outcome) -> Code {
-    let mut result = outcome.result;
+pub unsafe fn end(
+    worker: &Worker,
+    task: &Task,
+    mut packing: Packing,
+    (mut result, received): (Result<(), Status>, usize),
+) -> Code {
     if task.conversion == Conversion::Staged {
         let Iov { address, len } = task.range;
-        if task.role.kind == Kind::TagReceive && result.is_ok() && outcome.len > 0 {
+        if task.role.kind == Kind::TagReceive && result.is_ok() && received > 0 {
             // SAFETY: the range lies in the task's stage.
             let stage = unsafe { slice::from_raw_parts(address as *const u8, len) };
-            result = packing.unpack(0, &stage[..outcome.len]);
+            result = packing.unpack(0, &stage[..received]);
         }
         // SAFETY: the stage came from that pool, and is no longer used.
         unsafe { worker.stages.put(Header::of(address as _)) };

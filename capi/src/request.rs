@@ -95,7 +95,7 @@ pub enum Conversion {
 #[derive(Clone, Copy)]
 pub struct Task {
     pub role: Role,
-    /// The buffer, or an empty range if it is not contiguous.
+    /// The buffer or its stage, or an empty range if there is no contiguous one.
     pub range: Iov,
     pub conversion: Conversion,
 }
@@ -136,7 +136,7 @@ impl Task {
         // SAFETY: the packing is valid if the task says so, and the program's buffer still is.
         unsafe {
             if self.conversion != Conversion::None {
-                return generic::end(worker, self, (*header).packing, outcome);
+                return generic::end(worker, self, (*header).packing, (result, outcome.len));
             } else if self.role.kind == Kind::Fetch && result.is_ok() {
                 result = store_word(&worker.context, self.range, outcome.word);
             }

@@ -31,7 +31,7 @@ impl Buffer {
 /// How far a short cut goes to learn that a buffer is in host memory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// It looks only at the address, and so makes no call and cannot panic.
+    /// It looks only at the address, and so cannot panic.
     Glance,
     /// It also heeds the options, and asks the drivers about a short buffer.
     Ask,
@@ -123,6 +123,7 @@ fn plain_range(
             Effort::Ask if params.has(unless) => false,
             Effort::Ask => match params.memory() {
                 Some(memory) => memory == MemoryType::Host,
+                None if len == 0 => true,
                 None if len > MOST_ASKED_ABOUT => context.is_known_host(address),
                 None => context.classify(address) == MemoryType::Host,
             },

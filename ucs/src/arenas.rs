@@ -3,10 +3,11 @@
 //! Their blocks reach the first thread too, once it has freed one. Open MPI's short collectives then
 //! work in such a block on some ranks, and all ranks wait for those.
 
-// Reads an arena's first words, by way of the kernel.
-#![allow(unsafe_code)]
-
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::rcache::maps;
 
 /// An arena's first mapping starts at a multiple of this, is no longer, and is never unmapped.
 const SPAN: usize = 64 << 20;
@@ -38,29 +39,38 @@ impl Arenas {
         let (start, end) = (address / SPAN * SPAN, self.end_near(address));
         if end.load(Relaxed) != start && self.looks.load(Relaxed) < MOST_LOOKS {
             self.looks.fetch_add(1, Relaxed);
-            let len = arena_len(start).filter(|&len| address - start < len);
+            let len = arena_len(start, address).filter(|&len| address - start < len);
             end.store(start + len.unwrap_or(0), Relaxed);
         }
     }
 }
 
-/// How much has been in use of the arena whose first mapping starts here, if one does.
+/// How much has been in use of the arena whose first mapping starts here and holds `address`.
 #[cold]
-fn arena_len(start: usize) -> Option<usize> {
-    let mut words = [0_usize; 4];
-    let range = |start: *mut usize| libc::iovec {
-        iov_base: start.cast(),
-        iov_len: size_of::<[usize; 4]>(),
+fn arena_len(start: usize, address: usize) -> Option<usize> {
+    maps::anonymous(address).filter(|it| cfg!(target_env = "gnu") && it.contains(&start))?;
+    // By way of the kernel, as another thread may unmap what is no arena.
+    let mut words = [[0; size_of::<usize>()]; 7];
+    let memory = File::open("/proc/self/mem").ok()?;
+    (memory.read_exact_at(words.as_flattened_mut(), start as u64)).ok()?;
+    header_len(start, words.map(usize::from_ne_bytes))
+}
+
+/// The same, from a mapping's header and the first word of the arena's state behind it.
+fn header_len(start: usize, words: [usize; 7]) -> Option<usize> {
+    let [state, earlier_mapping, len, greatest_len, ..] = words;
+    let is_paged = |len: usize| len > 0 && len.is_multiple_of(rustix::param::page_size());
+    // From version 2.35 on, the header also holds the size of its pages.
+    let state = match state.wrapping_sub(start) {
+        32 => words[4] as u64,
+        48 if is_paged(words[4]) => words[6] as u64,
+        _ => return None,
     };
-    let (local, remote) = (range(words.as_mut_ptr()), range(start as *mut usize));
-    // SAFETY: the local range is `words`. The kernel checks the other, and a failure leaves zeros.
-    unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
-    // The arena's state follows its first mapping's header, whose length depends on the version.
-    let [state, earlier_mapping, len, greatest_len] = words;
-    let is_first = matches!(state.wrapping_sub(start), 32 | 48) && earlier_mapping == 0;
-    let is_sized = 0 < len && len <= greatest_len && greatest_len <= SPAN;
-    let is_paged = (len | greatest_len).is_multiple_of(rustix::param::page_size());
-    (cfg!(target_env = "gnu") && is_first && is_sized && is_paged).then_some(greatest_len)
+    // The flag 2 marks every arena but the first.
+    let (lock, flags) = (state as u32, state >> 32);
+    let is_arena = earlier_mapping == 0 && lock <= 2 && matches!(flags, 2 | 3);
+    let is_sized = is_paged(len) && is_paged(greatest_len) && len <= greatest_len;
+    (is_arena && is_sized && greatest_len <= SPAN).then_some(greatest_len)
 }
 
 #[cfg(test)]
@@ -69,9 +79,9 @@ mod tests {
 
     #[test]
     fn a_threads_blocks_are_known_after_a_look() {
-        // Sanitizers bring their own allocator.
-        // SAFETY: the call only reads the allocator's counters.
-        let is_glibc = unsafe { libc::mallinfo() }.arena != 0;
+        // Sanitizers bring an allocator that leaves the heap empty.
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let is_glibc = maps.contains("[heap]");
         let block = std::thread::spawn(|| Box::new([0_u8; 4000]))
             .join()
             .unwrap();
@@ -88,6 +98,16 @@ mod tests {
         ] {
             assert!(!arenas.holds(other), "{other:#x}");
         }
+    }
+
+    #[test]
+    fn another_allocators_header_is_no_arenas() {
+        let len = 1 << 20;
+        let header = |state| header_len(SPAN, [SPAN + 32, 0, len, len, state, 0, 0]);
+        assert_eq!(
+            [header(2 << 32), header(0), header(2)],
+            [Some(len), None, None]
+        );
     }
 
     #[test]

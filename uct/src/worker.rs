@@ -106,7 +106,7 @@ impl Worker {
     /// The most bytes that [`send_at_once`](Self::send_at_once) takes.
     pub const LONGEST_AT_ONCE: usize = PAIRED;
 
-    /// [`Iface::send_short`] if it needs no call and is [done](crate::Sent::Done). Returns whether it
+    /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). Returns whether it
     /// was. It cannot panic.
     #[inline(always)]
     pub fn send_at_once(&mut self, iface: IfaceId, link: Link, message: Message<'_>) -> bool {

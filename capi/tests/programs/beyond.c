@@ -1,7 +1,7 @@
 /* What Ferrux does and UCX does not, or does only on some hardware. */
 #include <poll.h>
 
-#include "pair.h"
+#include "generic.h"
 
 static void cancel_a_send(void)
 {
@@ -177,11 +177,49 @@ static void *start_nothing(void *context, const void *buffer, size_t count)
     return NULL;
 }
 
+/* Too long to be packed before the engine runs. */
+static size_t long_size(void *state)
+{
+    return 2000;
+}
+
 /* Breaks the rule that a datatype's callbacks leave the library alone. */
-static size_t sends_from_inside(void *state)
+static size_t sends_from_inside(void *state, size_t offset, void *into, size_t room)
 {
     EXPECT(finish(ucp_tag_send_nbx(a.ep, outgoing, 1, 1, &plain)), UCS_ERR_IO_ERROR);
-    return 0;
+    return room;
+}
+
+static void a_panic_stays_inside(void)
+{
+    ucp_generic_dt_ops_t ops = {.start_pack = start_nothing, .packed_size = long_size, .pack = sends_from_inside};
+    ucp_request_param_t param = with_datatype(0);
+    OK(ucp_dt_create_generic(&ops, NULL, &param.datatype));
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 1, 9, &param)));
+    OK(finish(ucp_tag_recv_nbx(b.worker, incoming, 2000, 9, ALL_BITS, &plain)));
+    ucp_dt_destroy(param.datatype);
+}
+
+/* A receive that is canceled, or too short for its message, ends its run and leaves its buffer alone. */
+static void end_without_a_message(void)
+{
+    const ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack, unpack, end_run};
+    ucp_request_param_t receiving = with_datatype(0);
+    OK(ucp_dt_create_generic(&ops, &runs, &receiving.datatype));
+    refill(16);
+    memset(incoming, 7, 16);
+    void *canceled = ucp_tag_recv_nbx(b.worker, incoming, 2, 6, ALL_BITS, &receiving);
+    ucp_request_cancel(b.worker, canceled);
+    EXPECT(finish(canceled), UCS_ERR_CANCELED);
+    void *truncated = ucp_tag_recv_nbx(b.worker, incoming, 2, 6, ALL_BITS, &receiving);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 12, 6, &plain)));
+    EXPECT(finish(truncated), UCS_ERR_MESSAGE_TRUNCATED);
+    void *roomy = ucp_tag_recv_nbx(b.worker, incoming + 8, 2, 6, ALL_BITS, &receiving);
+    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 4, 6, &plain)));
+    OK(finish(roomy));
+    CHECK(runs == 0 && memcmp(incoming, "\7\7\7\7\7\7\7\7", 8) == 0);
+    CHECK(memcmp(incoming + 8, outgoing, 4) == 0 && memcmp(incoming + 12, incoming, 4) == 0);
+    ucp_dt_destroy(receiving.datatype);
 }
 
 static size_t pack_nothing(void *state, size_t offset, void *into, size_t room)
@@ -189,13 +227,17 @@ static size_t pack_nothing(void *state, size_t offset, void *into, size_t room)
     return 0;
 }
 
-static void a_panic_stays_inside(void)
+static void stop_short(void)
 {
-    ucp_generic_dt_ops_t ops = {.start_pack = start_nothing, .packed_size = sends_from_inside, .pack = pack_nothing};
-    ucp_request_param_t param = with_datatype(0);
-    OK(ucp_dt_create_generic(&ops, NULL, &param.datatype));
-    OK(finish(ucp_stream_send_nbx(a.ep, outgoing, 1, &param)));
-    ucp_dt_destroy(param.datatype);
+    const ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_nothing, unpack, end_run};
+    ucp_request_param_t sending = with_datatype(0);
+    OK(ucp_dt_create_generic(&ops, &runs, &sending.datatype));
+    sending.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    void *send = ucp_tag_send_nbx(a.ep, outgoing, 2, 7, &sending);
+    CHECK(UCS_PTR_IS_PTR(send));
+    EXPECT(finish(send), UCS_ERR_INVALID_PARAM);
+    CHECK(runs == 0);
+    ucp_dt_destroy(sending.datatype);
 }
 
 int main(void)
@@ -210,6 +252,8 @@ int main(void)
     bounds_and_rights();
     wrong_arguments();
     a_panic_stays_inside();
+    end_without_a_message();
+    stop_short();
     /* More arguments than either kind of register holds. */
     ucs_log_dispatch("some/where/beyond.c", 7, "main", UCS_LOG_LEVEL_WARN, NULL,
                      "%s %d %.2f %g %g %g %g %g %g %g %g %g %zu", "text", -3, 1.5, 1., 2., 3., 4.,

@@ -1,55 +1,5 @@
 /* Every pairing of contiguous, IOV and generic buffers. */
-#include "pair.h"
-
-/* A generic datatype of 4-byte elements, which it never splits when it packs. */
-typedef struct {
-    char   *bytes;
-    size_t length;
-} run_t;
-
-static int runs;
-static ucs_status_t verdict = UCS_OK;
-
-static void *start_unpack(void *context, void *buffer, size_t count)
-{
-    run_t *run = malloc(sizeof(*run));
-    CHECK(context == &runs);
-    *run = (run_t){buffer, 4 * count};
-    runs++;
-    return run;
-}
-
-static void *start_pack(void *context, const void *buffer, size_t count)
-{
-    return start_unpack(context, (void *)buffer, count);
-}
-
-static size_t packed_size(void *state)
-{
-    return ((run_t *)state)->length;
-}
-
-static size_t pack(void *state, size_t offset, void *into, size_t room)
-{
-    run_t *run = state;
-    size_t length = (room < run->length - offset ? room : run->length - offset) / 4 * 4;
-    memcpy(into, run->bytes + offset, length);
-    return length;
-}
-
-static ucs_status_t unpack(void *state, size_t offset, const void *bytes, size_t length)
-{
-    run_t *run = state;
-    CHECK(offset + length <= run->length);
-    memcpy(run->bytes + offset, bytes, length);
-    return verdict;
-}
-
-static void end_run(void *state)
-{
-    runs--;
-    free(state);
-}
+#include "generic.h"
 
 typedef struct {
     void           *buffer;
@@ -93,25 +43,6 @@ static ucs_status_t exchange(ucp_datatype_t from, ucp_datatype_t to, size_t leng
     return status;
 }
 
-/* A receive that is canceled, or too short for its message, ends its run and leaves its buffer alone. */
-static void end_without_a_message(ucp_datatype_t generic)
-{
-    ucp_request_param_t receiving = with_datatype(generic);
-    refill(16);
-    memset(incoming, 7, 16);
-    void *canceled = ucp_tag_recv_nbx(b.worker, incoming, 2, 6, ALL_BITS, &receiving);
-    ucp_request_cancel(b.worker, canceled);
-    EXPECT(finish(canceled), UCS_ERR_CANCELED);
-    void *truncated = ucp_tag_recv_nbx(b.worker, incoming, 2, 6, ALL_BITS, &receiving);
-    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 12, 6, &plain)));
-    EXPECT(finish(truncated), UCS_ERR_MESSAGE_TRUNCATED);
-    void *roomy = ucp_tag_recv_nbx(b.worker, incoming + 8, 2, 6, ALL_BITS, &receiving);
-    OK(finish(ucp_tag_send_nbx(a.ep, outgoing, 4, 6, &plain)));
-    OK(finish(roomy));
-    CHECK(runs == 0 && memcmp(incoming, "\7\7\7\7\7\7\7\7", 8) == 0);
-    CHECK(memcmp(incoming + 8, outgoing, 4) == 0 && memcmp(incoming + 12, incoming, 4) == 0);
-}
-
 int main(void)
 {
     const ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack, unpack, end_run};
@@ -128,7 +59,6 @@ int main(void)
     for (size_t length = 1020; length <= 1028; length += 4) {
         OK(exchange(kinds[2], kinds[2], length, 0));
     }
-    end_without_a_message(kinds[2]);
     verdict = UCS_ERR_INVALID_PARAM;
     EXPECT(exchange(kinds[0], kinds[2], 8, 0), UCS_ERR_INVALID_PARAM);
 

@@ -29,16 +29,19 @@ impl Engine {
     pub unsafe fn tag_send(&mut self, to: EndpointId, tag: u64, data: Data, cookie: u64) -> Posted {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
-        if let Some(bytes) = cursor.whole()
-            && let Some(sent) = self.tag_send_now(to, tag, bytes)
-        {
-            return self.short_sent(to.0, sent, cookie);
+        if let Some(bytes) = cursor.whole() {
+            if self.tag_send_at_once(to, tag, bytes) {
+                return Ok(()).into();
+            }
+            if let Some(sent) = self.tag_send_now(to, tag, bytes) {
+                return self.short_sent(to.0, sent, cookie);
+            }
         }
         let send = Outbound::new(tag, None, false);
         self.post_send(to.0, send, &[], cursor.moved(), cookie)
     }
 
-    /// Sends the shortest tagged messages if that needs no call, and returns whether it did.
+    /// Sends the shortest tagged messages if that takes no decision, and returns whether it did.
     #[inline(always)]
     pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, bytes: &[u8]) -> bool {
         self.send_at_once(to.0, id::TAG, tag, bytes)

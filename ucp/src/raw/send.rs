@@ -46,7 +46,7 @@ impl Outbound {
 }
 
 impl Engine {
-    /// [`send_short`](Self::send_short) if that needs no call. It cannot panic.
+    /// [`send_short`](Self::send_short) if that takes no decision. It cannot panic.
     #[inline(always)]
     pub(super) fn send_at_once(&mut self, to: Key, id: u8, word: u64, bytes: &[u8]) -> bool {
         let len = bytes.len();

@@ -18,7 +18,7 @@ const REMEMBERED: usize = 128;
 pub(super) struct Partners {
     /// By a word's hash. Words that share a place only make for a wrong guess.
     senders: [Link; REMEMBERED],
-    /// The link that brought the last one.
+    /// The link that ended the last wait.
     latest: Link,
     in_a_row: u8,
 }
@@ -44,7 +44,7 @@ impl Partners {
         (*self.sender(word), self.latest) = (link, link);
     }
 
-    /// Notes that a guess was right.
+    /// Notes that the guessed link has brought something.
     #[inline(always)]
     pub fn answered(&mut self, link: Link) {
         self.latest = link;

@@ -283,7 +283,11 @@ impl Channel {
             cold_path();
             return self.receive_many(first, sink, lending);
         }
-        self.unbroken = if in_a_row { self.unbroken + 1 } else { 0 };
+        self.unbroken = if in_a_row {
+            (self.unbroken + 1).min(UNBROKEN)
+        } else {
+            0
+        };
         // An answer by the ring would wait for its line, so that travels meanwhile. Among several
         // peers, the next message is as likely to be for another.
         self.is_alone = company == Company::Alone;
