@@ -36,6 +36,7 @@ pub use gpu::RunningCopy;
 pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
 pub use memory::{MemoryType, MemoryTypes};
 pub use private::Private;
+pub use processor::{VECTOR_COPY, is_quicker_in_pieces};
 pub use reactor::{Interest, Readiness, Registrar, Waker};
 pub use registered::{Atomicity, Card, Exposure, Purpose, Registration, RemoteAtomic};
 pub use roster::IfaceId;

@@ -20,6 +20,16 @@ pub(crate) fn is_recent_amd() -> bool {
     false
 }
 
+/// The longest copy that the C library makes with vector moves, before it turns to a string instruction.
+pub const VECTOR_COPY: usize = 2048;
+
+/// Whether a copy of this length, which somebody waits for, ends sooner in pieces of [`VECTOR_COPY`].
+/// From Zen 4 on, the string instruction takes longer to start and suits only a run of copies.
+#[inline(always)]
+pub fn is_quicker_in_pieces(len: usize) -> bool {
+    len > VECTOR_COPY && is_recent_amd()
+}
+
 /// How many calls of [`spin_loop`] take about this long. One takes from 1 to 70 ns.
 pub(crate) fn pauses_in(time: Duration) -> u8 {
     const SAMPLE: u32 = 64;

@@ -67,6 +67,26 @@ impl Spot {
             unsafe { copy(bytes.as_ptr(), self.0.address as *mut u8, bytes.len()) };
         }
     }
+
+    /// The same for a message that came alone.
+    #[inline(always)]
+    pub fn fill_alone(&mut self, bytes: &[u8]) {
+        match !Self::is_short(bytes.len()) && uct::is_quicker_in_pieces(bytes.len()) {
+            true => Self(self.0).fill_in_pieces(bytes),
+            false => self.fill(bytes),
+        }
+    }
+
+    #[cold]
+    fn fill_in_pieces(mut self, bytes: &[u8]) {
+        if bytes.len() <= self.0.len {
+            for piece in bytes.chunks(uct::VECTOR_COPY) {
+                self.fill(piece);
+                self.0.address += piece.len();
+                self.0.len -= piece.len();
+            }
+        }
+    }
 }
 
 impl From<Spot> for Cursor {
@@ -456,4 +476,22 @@ unsafe fn copy_unseen(target: usize, source: usize, len: usize) {
     static COPY: Copy = memmove;
     // SAFETY: the caller's promise.
     unsafe { ptr::read_volatile(&raw const COPY)(target as _, source as _, len) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only some processors copy in pieces, so other tests may never do.
+    #[test]
+    fn pieces_fill_exactly_the_message_and_only_if_it_fits() {
+        let bytes: Vec<u8> = (0..5001).map(|at| (at % 251 + 1) as u8).collect();
+        for len in [2048, 2049, 2056, 4096, 5000, 5001] {
+            let mut buffer = [0; 5008];
+            let address = buffer.as_mut_ptr().expose_provenance();
+            Spot(Iov { address, len: 5000 }).fill_in_pieces(&bytes[..len]);
+            let (filled, rest) = buffer.split_at(if len <= 5000 { len } else { 0 });
+            assert!(bytes.starts_with(filled) && rest.iter().all(|&byte| byte == 0));
+        }
+    }
 }

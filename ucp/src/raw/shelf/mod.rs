@@ -40,10 +40,15 @@ impl Place {
     /// Ends its receive with a message that fits, and returns the cookie.
     #[inline(always)]
     fn fill(&mut self, bytes: &[u8]) -> u64 {
-        let (mut spot, cookie) = (self.spot.take(), self.cookie);
-        self.key = self.key.successor();
+        let (mut spot, cookie) = self.end();
         spot.fill(bytes);
         cookie
+    }
+
+    #[inline(always)]
+    fn end(&mut self) -> (Spot, u64) {
+        self.key = self.key.successor();
+        (self.spot.take(), self.cookie)
     }
 
     /// Makes its receive a request, and returns what the matcher needs of it.
@@ -125,7 +130,9 @@ impl Shelf {
             return None;
         }
         self.head += 1;
-        Some(place.fill(bytes))
+        let (mut spot, cookie) = place.end();
+        spot.fill_alone(bytes);
+        Some(cookie)
     }
 
     /// Whether messages have lately come in another order than their receives.

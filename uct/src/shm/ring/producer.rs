@@ -7,7 +7,7 @@ use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
 use super::{line_start, record_end, record_size};
-use crate::processor::is_recent_amd;
+use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
 use crate::shm::distance::Distance;
 
 /// From this length, a record's lines are worth fetching together.
@@ -198,7 +198,13 @@ impl<M: Memory> Producer<M> {
             self.memory.clear(end..self.clean);
         }
         self.memory.write(end - len, first);
-        self.memory.write(end - second.len(), second);
+        let is_in_a_run = self.burst > 2 * (end - at);
+        let is_string = is_quicker_in_pieces(len) && self.distance.is_near();
+        if is_string && !is_in_a_run && len <= LONGEST_HANDED {
+            self.write_in_pieces(end - second.len(), second);
+        } else {
+            self.memory.write(end - second.len(), second);
+        }
         self.memory.store(at + 8, word, Relaxed);
         // Pairs with the loads in `Consumer`.
         self.memory
@@ -207,8 +213,16 @@ impl<M: Memory> Producer<M> {
         if len <= INLINE && ends_line && self.burst > 2 * LINE {
             self.memory.demote(at..at + 1);
         }
-        if len > 2 * INLINE && self.burst > 2 * (end - at) {
+        // That string instruction overwrites a near reader's lines without fetching them.
+        if len > 2 * INLINE && is_in_a_run && !is_string {
             self.fetch_ahead(end - at);
+        }
+    }
+
+    #[inline(never)]
+    fn write_in_pieces(&self, at: usize, bytes: &[u8]) {
+        for (at, piece) in (at..).step_by(VECTOR_COPY).zip(bytes.chunks(VECTOR_COPY)) {
+            self.memory.write(at, piece);
         }
     }
 
