@@ -165,9 +165,9 @@ impl Line {
 
     /// Starts to fetch the lines behind the first that would hold `len` bytes.
     #[inline(always)]
-    pub fn touch(&self, len: usize) {
+    pub fn touch(&self, len: usize, fetch: impl Fn(*const u8)) {
         for at in (INLINE..len).step_by(LINE) {
-            prefetch_for_writing(self.bytes.as_ptr().cast::<u8>().wrapping_add(at));
+            fetch(self.bytes.as_ptr().cast::<u8>().wrapping_add(at));
         }
     }
 

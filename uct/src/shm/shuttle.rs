@@ -14,7 +14,7 @@
 use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::hints::{demote, prefetch_for_reading};
+use super::hints::{demote, prefetch_for_reading, prefetch_for_writing};
 use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
@@ -61,12 +61,17 @@ impl Shuttles {
         }
     }
 
-    /// Polls the later lines of a long answer too, so that they all cross at once.
+    /// Polls the later lines of a long answer too, so that they all cross at once. To take them
+    /// for writing would hold up a near peer, which writes them at that very time.
     #[inline(always)]
-    pub fn expect_answer(&self) {
+    pub fn expect_answer(&self, is_near: bool) {
         if (INLINE + 1..=MOST_POLLED).contains(&self.sent) {
             cold_path();
-            self.lines.get(LATEST).touch(self.sent);
+            let line = self.lines.get(LATEST);
+            match is_near {
+                true => line.touch(self.sent, prefetch_for_reading),
+                false => line.touch(self.sent, prefetch_for_writing),
+            }
         }
     }
 
@@ -81,7 +86,7 @@ impl Shuttles {
     #[inline(always)]
     pub fn claim(&self, crosses: bool) -> bool {
         let line = self.lines.get(crosses);
-        line.touch(self.sent);
+        line.touch(self.sent, prefetch_for_writing);
         // It changes nothing. A prefetch may be dropped, and other idle updates compile to loads.
         let (Ok(header) | Err(header)) = line.header.compare_exchange(0, 0, Relaxed, Relaxed);
         self.is_next(header >> STAMP_SHIFT) && !self.held[usize::from(crosses)]
@@ -216,7 +221,7 @@ mod tests {
             let bytes: Vec<u8> = (0..len).map(|at| (at + len) as u8).collect();
             let (first, second) = bytes.split_at(len / 3);
             from.send(LINE, 7, len as u64, first, second);
-            from.expect_answer();
+            from.expect_answer(len % 2 == 0);
             assert!(!from.claim(false) && !from.claim(true));
             assert!(to.claim(len == 0) && !to.claim(len != 0));
             assert_eq!(to.due(0), None);

@@ -255,7 +255,7 @@ impl Channel {
     /// Uses a poll of this link alone that has found nothing.
     #[inline(always)]
     pub fn idle(&mut self) {
-        self.shuttles.expect_answer();
+        (self.shuttles).expect_answer(self.producer.distance.is_near());
         if self.producer.is_unprepared() {
             cold_path();
             self.producer.prepare();

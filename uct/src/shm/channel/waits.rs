@@ -13,9 +13,11 @@ use crate::shm::segment::LATER_LINES;
 /// on sooner.
 const ANSWER_DELAY: Duration = Duration::from_nanos(75);
 const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
-/// The same before a [claim](Channel::claim_answer), and what each later line of the message adds.
+/// The same before a [claim](Channel::claim_answer), what each later line of the message adds, and
+/// the most. A claim that comes too early doubles the time of an answer of several lines.
 const CLAIM_DELAY: Duration = Duration::from_nanos(115);
-const CLAIM_DELAY_A_LINE: Duration = Duration::from_nanos(30);
+const CLAIM_DELAY_A_LINE: Duration = Duration::from_nanos(60);
+const LONGEST_CLAIM_DELAY: Duration = Duration::from_nanos(370);
 /// The time between two claims, and their number.
 const CLAIM_GAP: Duration = Duration::from_nanos(80);
 const CLAIMS: usize = 4;
@@ -51,7 +53,7 @@ impl Waits {
             }),
             stream: pauses_in(STREAM_DELAY),
             claim: std::array::from_fn(|lines| {
-                pauses_in(CLAIM_DELAY + CLAIM_DELAY_A_LINE * lines as u32)
+                pauses_in(LONGEST_CLAIM_DELAY.min(CLAIM_DELAY + CLAIM_DELAY_A_LINE * lines as u32))
             }),
             claim_gap: pauses_in(CLAIM_GAP),
             may_claim: is_recent_amd(),
