@@ -41,7 +41,7 @@ ucs::config_table! {
 fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     let config: Config = settings.read()?;
     // Measured on Zen 4 and on Xeons, with bytes that the other core has just written. Zen 4 hosts
-    // give 4.6e9 to 11e9; these values keep 256 KiB eager, which is faster unless the sender computes.
+    // give 4.6e9 to 11e9.
     let (overhead, bandwidth) = if *IS_AMD {
         (2.6e-6, 9e9)
     } else {

@@ -28,7 +28,7 @@ pub(crate) use self::iface::Shm;
 pub use self::ring::Burst;
 pub(crate) use self::ring::PAIRED;
 use crate::host::Host;
-use crate::processor::IS_AMD;
+use crate::processor::{IS_AMD, is_recent_amd};
 use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};
 
 pub(crate) static COMPONENT: Component = Component {
@@ -64,9 +64,13 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .then(|| path::absolute(&config.socket_dir))
         .transpose()
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
-    // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. AMD's figure
-    // ends eager sends just below 256 KiB.
-    let usual = if *IS_AMD { 15.5e9 } else { 5.5e9 };
+    // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. 256 KiB is
+    // better offered on Zen 3, and sent eagerly from Zen 4 on.
+    let usual = match (*IS_AMD, is_recent_amd()) {
+        (_, true) => 16e9,
+        (true, _) => 15.5e9,
+        _ => 5.5e9,
+    };
     let cost = Cost {
         overhead: 10e-9,
         latency: Cost::time_setting("UCX_SHM_LATENCY", config.latency, 75e-9)?,
