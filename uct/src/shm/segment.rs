@@ -259,6 +259,7 @@ impl Memory for Ring {
     const MIN_SIZE: usize = 16 << 10;
     const MAX_SIZE: usize = 256 << 10;
     const MAX_BYTES: usize = Attr::MIN_WHOLE;
+    const LONGEST: usize = Self::MAX_BYTES + (8 << 10);
 
     type Bytes<'a> = &'a [u8];
 

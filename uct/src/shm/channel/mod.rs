@@ -19,7 +19,7 @@ use super::hints::prefetch;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
 use super::segment::{Ring, Segment};
 use super::shuttle::Shuttles;
-use crate::processor::IS_AMD;
+use crate::processor::{IS_AMD, is_recent_amd};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
@@ -201,8 +201,9 @@ impl Channel {
     ) -> Result<(Sent, usize), Status> {
         let mut taken = payload.len();
         if header.len() + taken > Ring::MAX_BYTES {
-            let room = Ring::MAX_BYTES.checked_sub(header.len());
-            taken = room.ok_or(Status::ExceedsLimit)?.min(CHUNK);
+            let (longest, chunk) = self.cut();
+            let room = longest.checked_sub(header.len());
+            taken = room.ok_or(Status::ExceedsLimit)?.min(chunk).min(taken);
         }
         if !self.push(label, header, &payload[..taken], budget)? {
             return Ok((Sent::Busy, 0));
@@ -214,11 +215,20 @@ impl Channel {
         Ok((Sent::Done, taken))
     }
 
+    /// The most bytes in a record of a cut message, and the most payload. From Zen 4 on, a copy takes
+    /// as long to start as to move a chunk, so a record has two where it can.
+    fn cut(&self) -> (usize, usize) {
+        match self.producer.longest() {
+            Ring::LONGEST if is_recent_amd() => (Ring::LONGEST, 2 * CHUNK),
+            _ => (Ring::MAX_BYTES, CHUNK),
+        }
+    }
+
     /// Sends as many body records as fit, and returns the bytes in them.
     #[inline(never)]
     pub fn stream(&mut self, bytes: &[u8], budget: &mut Budget) -> Result<usize, Status> {
         let mut taken = 0;
-        for chunk in bytes.chunks(CHUNK) {
+        for chunk in bytes.chunks(self.cut().1) {
             if !self.push(Label::Body, &[], chunk, budget)? {
                 break;
             }

@@ -102,7 +102,7 @@ impl<M: Memory> Consumer<M> {
         }
         let len = (header >> 32) as usize;
         let end = record_end(self.head, len);
-        if len > M::MAX_BYTES || end > M::LAST {
+        if len > M::LONGEST || end > M::LAST {
             return Err(Status::Protocol);
         }
         let label = match header & KIND {

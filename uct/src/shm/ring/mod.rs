@@ -46,14 +46,16 @@ const ID: u64 = 0xff << 8;
 /// The memory that a ring's two ends share. It starts as zeros.
 pub(super) trait Memory {
     /// The size that a ring starts with: a record begins below it, and may end above. Three
-    /// quarters of it must hold the longest record, or lazy credit could stall the ring.
+    /// quarters of it must hold a record of [`Self::MAX_BYTES`], or lazy credit could stall the ring.
     const MIN_SIZE: usize;
     /// The size that a ring may grow to, by doubling.
     const MAX_SIZE: usize;
-    /// The most bytes in a record.
+    /// The most bytes in a record that a ring of any size takes.
     const MAX_BYTES: usize;
+    /// The most in a record of a ring that has grown enough to hold two such.
+    const LONGEST: usize = Self::MAX_BYTES;
     /// The offset of the last header that can exist.
-    const LAST: usize = Self::MAX_SIZE + record_size(Self::MAX_BYTES);
+    const LAST: usize = Self::MAX_SIZE + record_size(Self::LONGEST);
 
     type Bytes<'a>: Deref<Target = [u8]>
     where

@@ -129,7 +129,16 @@ impl<M: Memory> Producer<M> {
         true
     }
 
-    /// Appends a record of at most [`Memory::MAX_BYTES`], unless the ring is full.
+    /// The most bytes that a record may have at the ring's present size.
+    #[inline(always)]
+    pub fn longest(&self) -> usize {
+        match self.size >= 2 * record_size(M::LONGEST) {
+            true => M::LONGEST,
+            false => M::MAX_BYTES,
+        }
+    }
+
+    /// Appends a record of at most [`longest`](Self::longest), unless the ring is full.
     pub fn push(
         &mut self,
         label: Label,
@@ -177,7 +186,7 @@ impl<M: Memory> Producer<M> {
         let len = first.len() + second.len();
         let at = self.tail;
         // One check, which lets the compiler drop the memory's own.
-        assert!(len <= M::MAX_BYTES && at < M::LAST);
+        assert!(len <= M::LONGEST && at < M::LAST);
         let end = record_end(at, len);
         let (kind, word) = match label {
             Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
@@ -392,6 +401,7 @@ impl<M: Memory> Producer<M> {
             budget.refund(self.growth());
             self.memory.discard(M::MIN_SIZE);
             self.size = M::MIN_SIZE;
+            self.wanted = self.wanted.min(record_size(M::MAX_BYTES));
             self.credit_due = 0;
             self.limit = 0;
         }

@@ -25,6 +25,7 @@ impl Memory for Plain {
     const MIN_SIZE: usize = 1024;
     const MAX_SIZE: usize = 4096;
     const MAX_BYTES: usize = 750;
+    const LONGEST: usize = 1900;
 
     type Bytes<'a> = Vec<u8>;
 
@@ -91,6 +92,7 @@ impl Rig {
 
     fn push(&mut self, len: usize) -> Result<bool, Status> {
         self.count += 1;
+        let len = len.min(self.producer.longest());
         let (id, word) = (self.count as u8, !self.count);
         let label = [Label::Message { id, word }, Label::Body][usize::from(id % 5 == 0)];
         // Never zero, so that a stale byte would pass for a header.
@@ -151,7 +153,9 @@ fn lengths() -> impl Strategy<Value = usize> + Clone {
         0..=PAIRED,
         0..=INLINE + 1,
         0..=Plain::MAX_BYTES,
-        Just(Plain::MAX_BYTES)
+        Just(Plain::MAX_BYTES),
+        0..=Plain::LONGEST,
+        Just(Plain::LONGEST)
     ]
 }
 
@@ -191,13 +195,13 @@ proptest! {
 
     #[test]
     fn no_header_leads_the_consumer_astray(
-        headers in vec((0..16u64, prop_oneof![0..800u64, any::<u64>()]), 1..200),
+        headers in vec((0..16u64, prop_oneof![0..2000u64, any::<u64>()]), 1..200),
     ) {
         let mut rig = Rig::new(0);
         for (low, len) in headers {
             rig.memory.store(rig.consumer.place(), low | len << 32, Relaxed);
             match rig.consumer.pop() {
-                Ok(record) => assert!(record.is_none_or(|it| it.1.len() <= Plain::MAX_BYTES)),
+                Ok(record) => assert!(record.is_none_or(|it| it.1.len() <= Plain::LONGEST)),
                 Err(status) => assert_eq!(status, Status::Protocol),
             }
             rig.return_credit(true);
@@ -217,7 +221,7 @@ proptest! {
 
 #[test]
 fn malformed_records_and_credit_are_errors() {
-    let too_long = (Plain::MAX_BYTES as u64 + 1) << 32 | MESSAGE;
+    let too_long = (Plain::LONGEST as u64 + 1) << 32 | MESSAGE;
     for header in [too_long, WRAP, WANTS_CREDIT, u64::MAX] {
         let mut rig = Rig::new(0);
         rig.memory.store(0, header, Relaxed);
@@ -251,6 +255,24 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
     rig.return_credit(false);
     rig.producer.shrink(&mut rig.budget);
     assert_eq!((rig.producer.growth(), rig.budget.left), (0, 1 << 20));
+}
+
+#[test]
+fn a_sender_that_waited_with_a_long_record_is_woken_after_the_ring_shrinks() {
+    for before in 0..Plain::MAX_SIZE / HALF {
+        let mut rig = Rig::new(1 << 20);
+        for pushes in [usize::MAX, usize::MAX, usize::MAX, before] {
+            rig.drain();
+            let _ = (0..pushes).all(|_| rig.push(8).unwrap());
+        }
+        assert_eq!(rig.producer.longest(), Plain::LONGEST);
+        while rig.push(Plain::LONGEST).unwrap() {}
+        rig.drain();
+        rig.return_credit(false);
+        rig.producer.shrink(&mut rig.budget);
+        assert_eq!(rig.producer.longest(), Plain::MAX_BYTES);
+        assert!(rig.producer.end_wait(), "{before}");
+    }
 }
 
 #[test]
