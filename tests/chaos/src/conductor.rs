@@ -313,8 +313,13 @@ impl Storm {
                 cause,
                 met,
                 at,
+                died,
             } => {
-                match member.peers.remove(&peer).expect("a peer is lost once") {
+                let fate = member.peers.remove(&peer).expect("a peer is lost once");
+                if let (Some((_, since)), Some(died)) = (fate, died) {
+                    assert!(since <= died, "{id} lost a message of {peer} in its life");
+                }
+                match fate {
                     // A stopped member cannot notice anything.
                     Some((_, since))
                         if member.resumed > since || member.stopped_until.is_some() => {}

@@ -70,6 +70,13 @@ pub fn run(id: u32, seed: u64) {
 
 impl Member {
     fn meet(&mut self, peer: u32, address: &[u8]) {
+        // Gives the peer time to send and to die before it is met.
+        if self.rng.u8(..16) == 0 {
+            let end = now() + Duration::from_millis(self.rng.u64(..50));
+            while now() < end {
+                self.step();
+            }
+        }
         match self.worker.connect(&Address::from_bytes(address).unwrap()) {
             Ok(endpoint) => {
                 let traffic = Peer::new(&self.worker, self.id, peer, endpoint, self.rng.fork());
@@ -81,14 +88,15 @@ impl Member {
 
     fn lose(&mut self, peer: u32, cause: Status, met: Duration) {
         let (cause, at) = (cause.to_string(), now());
+        let died = self.peers.remove(&peer).and_then(|it| it.died);
         report(Report::Lost {
             peer,
             cause,
             met,
             at,
+            died,
         });
         report(Report::Checked(std::mem::take(&mut self.tally)));
-        self.peers.remove(&peer);
         self.lost.push_back((peer, at));
     }
 

@@ -107,8 +107,8 @@ pub struct Peer {
     pub endpoint: Endpoint,
     pub met: Duration,
     pub calm: bool,
-    /// When a message showed that the peer has died, ahead of the endpoint.
-    died: Option<Duration>,
+    /// When a message showed that the peer has died, perhaps ahead of the endpoint.
+    pub died: Option<Duration>,
     jobs: Vec<Job>,
     /// For each flow, the next message, byte or counter value in each direction.
     sent: [u64; Flow::ALL.len()],
@@ -291,9 +291,7 @@ impl Peer {
             Err(Status::TimedOut | Status::Canceled) if flow == Flow::Hurried => return,
             // It may have been offered by a peer that died before it was met. This endpoint is
             // then a new one, which has yet to find that out.
-            Err(Status::ConnectionReset)
-                if matches!((flow, goal), (Flow::Active, Goal::Receive(_))) =>
-            {
+            Err(Status::ConnectionReset) if matches!(goal, Goal::Receive(_) | Goal::Key) => {
                 return self.died = self.died.or(Some(now()));
             }
             Err(status) => {

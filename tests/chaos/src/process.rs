@@ -31,6 +31,8 @@ pub enum Report {
         cause: String,
         met: Duration,
         at: Duration,
+        /// When one of its messages was first lost.
+        died: Option<Duration>,
     },
     Checked(Tally),
     /// An order is carried out, with this much memory in use, in MiB.
