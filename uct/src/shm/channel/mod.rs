@@ -17,7 +17,7 @@ use super::distance::Distance;
 use super::doorbell::Doorbell;
 use super::hints::prefetch;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
-use super::segment::{Ring, Segment};
+use super::segment::{CARGO, Ring, Segment};
 use super::shuttle::Shuttles;
 use crate::processor::{IS_AMD, is_recent_amd};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
@@ -160,12 +160,12 @@ impl Channel {
     fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
         let is_reply = mem::take(&mut self.streak) > 0;
         self.answered = true;
-        let pushed = self.producer.push_quickly(label, first, second);
+        let len = first.len() + second.len();
+        let spaced = len > CARGO && is_reply && is_recent_amd();
+        let pushed = self.producer.push_quickly(label, spaced, first, second);
         match (is_reply, pushed) {
-            (true, true) => self.producer.hand_over(first.len() + second.len()),
-            (true, false) => {
-                (self.producer).expect_replies(first.len() + second.len(), self.is_alone && *IS_AMD)
-            }
+            (true, true) => self.producer.hand_over(len),
+            (true, false) => self.producer.expect_replies(len, self.is_alone && *IS_AMD),
             (false, _) => {}
         }
         pushed

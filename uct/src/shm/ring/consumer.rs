@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::Status;
 
 use super::{BODY, HALF, ID, KIND, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
-use super::{line_start, record_end, record_size};
+use super::{gap, line_start, record_end, record_size};
 use crate::Message;
 
-/// Beside the copy of a longer message, a burst saves nothing.
-const LONGEST_IN_BURST: u64 = 4200;
+/// Longer messages arrive sooner one by one, as each is copied while the next is being written.
+const LONGEST_IN_BURST: u64 = 1100;
 
 /// Messages of one length that lie side by side.
 #[derive(Clone)]
@@ -101,7 +101,7 @@ impl<M: Memory> Consumer<M> {
             header = self.memory.load(0, Acquire);
         }
         let len = (header >> 32) as usize;
-        let end = record_end(self.head, len);
+        let end = record_end(self.head, len) + gap(header);
         if len > M::LONGEST || end > M::LAST {
             return Err(Status::Protocol);
         }

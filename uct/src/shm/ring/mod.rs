@@ -31,6 +31,9 @@ const PREFIX: usize = 16;
 pub(crate) const PAIRED: usize = HALF - PREFIX;
 pub(super) const INLINE: usize = LINE - PREFIX;
 
+/// How far an AMD processor reads ahead of a header that it polls.
+const GAP: usize = 8 * LINE;
+
 // A header holds a kind and flags in its first byte, the id in its second, and the length in its
 // upper half.
 const KIND: u64 = 3;
@@ -41,6 +44,8 @@ const WRAP: u64 = 3;
 const WANTS_CREDIT: u64 = 4;
 /// Goes with that flag if the producer finds the consumer [near](super::distance).
 const NEAR: u64 = 8;
+/// The record is longer by [`GAP`], which lies unused ahead of its bytes.
+const SPACED: u64 = 16;
 const ID: u64 = 0xff << 8;
 
 /// The memory that a ring's two ends share. It starts as zeros.
@@ -98,6 +103,12 @@ const fn record_end(at: usize, len: usize) -> usize {
         true => at + HALF,
         false => line_start(at + PREFIX + len + LINE - 1),
     }
+}
+
+/// The unused room in a record with this header.
+#[inline(always)]
+const fn gap(header: u64) -> usize {
+    if header & SPACED == 0 { 0 } else { GAP }
 }
 
 /// The size of a record that starts where a line does.

@@ -105,7 +105,7 @@ fn check(lengths: &'static [usize], budget: usize, idle_work: bool) {
             let mut budget = Budget::new(budget);
             for (index, &len) in lengths.iter().enumerate() {
                 let (label, bytes) = record(index, len);
-                while !producer.push_quickly(label, &[], &bytes)
+                while !producer.push_quickly(label, false, &[], &bytes)
                     && !producer.push(label, &[], &bytes, &mut budget).unwrap()
                 {
                     thread::yield_now();

@@ -5,14 +5,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ucs::Status;
 
-use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
-use super::{line_start, record_end, record_size};
+use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, SPACED, WANTS_CREDIT, WRAP};
+use super::{gap, line_start, record_end, record_size};
 use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
 use crate::shm::distance::Distance;
 
 /// From this length, a record's lines are worth fetching together.
 const LONG: usize = 384;
 const LONGEST_HANDED: usize = 4200;
+/// After replies that take this much, to fetch the line that the consumer polls only makes it look
+/// again, and read ahead into the next reply's lines.
+const LEAST_UNANNOUNCED: usize = 16 * LINE;
 /// The least that a busy producer fetches ahead.
 const AHEAD: usize = 24 * LINE;
 /// How far ahead an idle producer clears lines.
@@ -114,18 +117,20 @@ impl<M: Memory> Producer<M> {
     /// record is about to follow.
     #[inline(always)]
     pub fn expect_push(&self) {
-        if !self.distance.is_near() {
+        if !self.distance.is_near() && self.kept < LEAST_UNANNOUNCED {
             (self.memory).fetch_for_writing(self.tail..self.tail + 3 * LINE);
         }
     }
 
-    /// Appends a record if that takes no decision, which is the common case.
+    /// Appends a record if that takes no decision, which is the common case. If it is `spaced`, a
+    /// consumer that has polled its header has not taken the lines that were prepared for its bytes.
     #[inline(always)]
-    pub fn push_quickly(&mut self, label: Label, first: &[u8], second: &[u8]) -> bool {
-        if record_end(self.tail, first.len() + second.len()) >= self.limit {
+    pub fn push_quickly(&mut self, label: Label, spaced: bool, first: &[u8], second: &[u8]) -> bool {
+        let flags = if spaced { SPACED } else { 0 };
+        if record_end(self.tail, first.len() + second.len()) + gap(flags) >= self.limit {
             return false;
         }
-        self.publish(label, 0, first, second);
+        self.publish(label, flags, first, second);
         true
     }
 
@@ -187,7 +192,7 @@ impl<M: Memory> Producer<M> {
         let at = self.tail;
         // One check, which lets the compiler drop the memory's own.
         assert!(len <= M::LONGEST && at < M::LAST);
-        let end = record_end(at, len);
+        let end = record_end(at, len) + gap(flags);
         let (kind, word) = match label {
             Label::Message { id, word } => (MESSAGE | u64::from(id) << 8, word),
             Label::Body => (BODY, 0),

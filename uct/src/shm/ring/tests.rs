@@ -98,7 +98,7 @@ impl Rig {
         // Never zero, so that a stale byte would pass for a header.
         let bytes: Vec<u8> = (0..len).map(|at| (at as u8).wrapping_add(id) | 1).collect();
         let (first, second) = bytes.split_at(len / 3);
-        let is_quick = self.producer.push_quickly(label, first, second);
+        let is_quick = self.producer.push_quickly(label, id % 3 == 0, first, second);
         if is_quick {
             self.producer.hand_over(len);
         }
@@ -195,7 +195,7 @@ proptest! {
 
     #[test]
     fn no_header_leads_the_consumer_astray(
-        headers in vec((0..16u64, prop_oneof![0..2000u64, any::<u64>()]), 1..200),
+        headers in vec((0..32u64, prop_oneof![0..2000u64, any::<u64>()]), 1..200),
     ) {
         let mut rig = Rig::new(0);
         for (low, len) in headers {
