@@ -40,8 +40,8 @@ pub trait Sink {
     /// A message arrived.
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow;
 
-    /// Messages of one length arrived. Returns how many of the first ones the sink has consumed,
-    /// and its answer to those. The transport then delivers the others one by one.
+    /// Messages of one id and length arrived. Returns how many of the first ones the sink has
+    /// consumed, and its answer to those. The transport then delivers the others one by one.
     fn burst(&mut self, _token: u64, _burst: Burst<'_>) -> (usize, Flow) {
         (0, Flow::Continue)
     }

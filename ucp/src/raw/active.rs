@@ -90,7 +90,7 @@ impl Core {
             return (0, Flow::Continue);
         }
         let mut count = 0;
-        for message in burst.take_while(|it| it.id == wire::id::ACTIVE) {
+        for message in burst {
             match split_header(message.word, message.bytes) {
                 Ok((header, payload)) if !self.must_hold(message.word) => {
                     self.raise(from, message.word, (range(payload), range(header)), None);

@@ -366,8 +366,7 @@ impl Core {
         };
         let chunk = &mut self.held[last];
         let (room, mut len, mut count) = (chunk.room(), 0, 0);
-        for piece in burst.take_while(|it| it.id == id::STREAM && it.word == it.bytes.len() as u64)
-        {
+        for piece in burst.take_while(|it| it.word == it.bytes.len() as u64) {
             let Some(place) = room.get_mut(len..len + piece.bytes.len()) else {
                 break;
             };

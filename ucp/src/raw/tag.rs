@@ -211,8 +211,7 @@ impl Core {
         for (sender, message) in senders.iter_mut().zip(burst) {
             match wire::split(message.bytes) {
                 Ok((wire::Long { len, ack }, bytes))
-                    if message.id == id::TAG_LONG
-                        && len == bytes.len() as u64
+                    if len == bytes.len() as u64
                         && self.deliver_past_matcher(message.word, bytes) =>
                 {
                     (*sender, count) = (ack, count + 1);

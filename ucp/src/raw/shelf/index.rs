@@ -3,30 +3,31 @@
 //! A bucket chains its places from the oldest on. A general hash map would cost several times as much.
 
 use std::hint::cold_path;
+use std::mem;
 use std::ops::Range;
 
 use super::Place;
 
-/// A place's successor in its chain.
+/// A place in a chain.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Next(u16);
+struct Slot(u16);
 
-impl Next {
+impl Slot {
     const END: Self = Self(u16::MAX);
-    /// The place has left its chain.
-    pub const HOLE: Self = Self(u16::MAX - 1);
+    /// Stands for the successor of a place that has left its chain.
+    const HOLE: Self = Self(u16::MAX - 1);
 
     #[inline(always)]
-    fn of(self, places: &mut [Place]) -> Option<&mut Place> {
-        places.get_mut(usize::from(self.0))
+    fn of<T>(self, items: &mut [T]) -> Option<&mut T> {
+        items.get_mut(usize::from(self.0))
     }
 }
 
 #[derive(Clone, Copy)]
 struct Bucket {
-    first: Next,
+    first: Slot,
     /// Stale while there is no first.
-    last: Next,
+    last: Slot,
 }
 
 #[derive(Default)]
@@ -34,44 +35,59 @@ pub struct Index {
     mask: u64,
     len: usize,
     buckets: Vec<Bucket>,
+    /// For each place that has been indexed. Apart from the places, these stay in the first cache,
+    /// so that a walk along a chain does not wait for one place after the other.
+    successors: Vec<Slot>,
+}
+
+pub enum Miss {
+    Absent,
+    TooShort,
 }
 
 impl Index {
     /// Empties it, for this many places.
     pub fn reset(&mut self, places: usize) {
-        assert!(places < Next::HOLE.0.into());
-        let (first, last) = (Next::END, Next::END);
+        assert!(places < Slot::HOLE.0.into());
+        let (first, last) = (Slot::END, Slot::END);
         self.len = 0;
         self.buckets.clear();
         self.buckets.resize(2 * places, Bucket { first, last });
+        self.successors.resize(places, Slot::HOLE);
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Whether the receive that was last indexed at this place has been taken.
+    pub fn is_hole(&self, slot: usize) -> bool {
+        self.successors[slot] == Slot::HOLE
+    }
+
     /// Adds the receives with these counts as the youngest, up to one whose mask differs from the
     /// others'. Returns that one's count, or the end.
     #[inline(always)]
-    pub fn extend(&mut self, places: &mut [Place], counts: Range<usize>) -> usize {
+    pub fn extend(&mut self, places: &[Place], counts: Range<usize>) -> usize {
         let (last_slot, buckets) = (places.len() - 1, &mut self.buckets[..]);
+        let successors = &mut self.successors[..places.len()];
         if self.len == 0 {
             self.mask = places[counts.start & last_slot].pattern.mask;
         }
         let (mask, mut count) = (self.mask, counts.start);
         while count < counts.end {
             let slot = count & last_slot;
-            let place = &mut places[slot];
-            if place.pattern.mask != mask {
+            let pattern = places[slot].pattern;
+            if pattern.mask != mask {
                 break;
             }
-            place.next = Next::END;
-            let bucket = &mut buckets[spread(place.pattern.bits, buckets.len())];
+            successors[slot] = Slot::END;
+            let bucket = &mut buckets[spread(pattern.bits, buckets.len())];
             match bucket.first {
-                Next::END => bucket.first = Next(slot as u16),
-                _ => places[usize::from(bucket.last.0)].next = Next(slot as u16),
+                Slot::END => bucket.first = Slot(slot as u16),
+                _ => successors[usize::from(bucket.last.0)] = Slot(slot as u16),
             }
-            bucket.last = Next(slot as u16);
+            bucket.last = Slot(slot as u16);
             count += 1;
         }
         self.len += count - counts.start;
@@ -87,47 +103,87 @@ impl Index {
         tag: u64,
         len: usize,
     ) -> Result<&'a mut Place, Miss> {
-        let wanted = tag & self.mask;
-        let bucket = spread(wanted, self.buckets.len());
-        let bucket = self.buckets.get_mut(bucket).ok_or(Miss::Absent)?;
-        let mut slot = bucket.first;
-        let place = slot.of(places).ok_or(Miss::Absent)?;
-        if place.pattern.bits != wanted {
+        let slot = self.take_run(places, tag, |run| run.take_slot(len));
+        let slot = slot.ok_or(Miss::Absent)?.ok_or(Miss::TooShort)?;
+        slot.of(places).ok_or(Miss::Absent)
+    }
+
+    /// Gives `take` the receives that accept `tag`, if there are any.
+    #[inline(always)]
+    pub fn take_run<T>(
+        &mut self,
+        places: &mut [Place],
+        tag: u64,
+        take: impl FnOnce(&mut Run<'_>) -> T,
+    ) -> Option<T> {
+        let (bits, successors) = (tag & self.mask, &mut self.successors[..places.len()]);
+        let bucket = spread(bits, self.buckets.len());
+        let bucket = self.buckets.get_mut(bucket)?;
+        if bucket.first.of(places)?.pattern.bits != bits {
             cold_path();
-            slot = bucket.bring_forward(places, wanted).ok_or(Miss::Absent)?;
+            bucket.bring_forward(places, successors, bits)?;
         }
-        let place = slot.of(places).ok_or(Miss::Absent)?;
-        if place.spot.len() < len {
-            return Err(Miss::TooShort);
-        }
-        bucket.first = std::mem::replace(&mut place.next, Next::HOLE);
-        self.len -= 1;
-        Ok(place)
+        let mut run = Run {
+            places,
+            successors,
+            bits,
+            first: bucket.first,
+            taken: 0,
+        };
+        let result = take(&mut run);
+        bucket.first = run.first;
+        self.len -= run.taken;
+        Some(result)
     }
 }
 
-pub enum Miss {
-    Absent,
-    TooShort,
+/// The receives at the front of a bucket that have the same bits.
+pub struct Run<'a> {
+    places: &'a mut [Place],
+    successors: &'a mut [Slot],
+    bits: u64,
+    first: Slot,
+    taken: usize,
+}
+
+impl Run<'_> {
+    /// Removes the oldest, unless it has no room for `len` bytes.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Option<&mut Place> {
+        self.take_slot(len)?.of(self.places)
+    }
+
+    #[inline(always)]
+    fn take_slot(&mut self, len: usize) -> Option<Slot> {
+        let place = self.first.of(self.places)?;
+        (place.pattern.bits == self.bits && len <= place.spot.len()).then_some(())?;
+        let next = mem::replace(self.first.of(self.successors)?, Slot::HOLE);
+        self.taken += 1;
+        Some(mem::replace(&mut self.first, next))
+    }
 }
 
 impl Bucket {
     /// Makes the oldest receive with these bits the first, as the order among other bits does not
     /// matter. It must not be the first already.
     #[inline(always)]
-    fn bring_forward(&mut self, places: &mut [Place], bits: u64) -> Option<Next> {
+    fn bring_forward(
+        &mut self,
+        places: &mut [Place],
+        successors: &mut [Slot],
+        bits: u64,
+    ) -> Option<()> {
         let mut before = self.first;
         loop {
-            let slot = before.of(places)?.next;
-            let place = slot.of(places)?;
-            if place.pattern.bits == bits {
-                let after = std::mem::replace(&mut place.next, self.first);
-                before.of(places)?.next = after;
-                if after == Next::END {
+            let slot = *before.of(successors)?;
+            if slot.of(places)?.pattern.bits == bits {
+                let after = mem::replace(slot.of(successors)?, self.first);
+                *before.of(successors)? = after;
+                if after == Slot::END {
                     self.last = before;
                 }
                 self.first = slot;
-                return Some(slot);
+                return Some(());
             }
             before = slot;
         }

@@ -12,13 +12,12 @@ use std::mem;
 use ucs::slab::{Key, Slab};
 use uct::{Burst, Message};
 
-use self::index::{Index, Miss, Next};
+use self::index::{Index, Miss};
 use super::cursor::Spot;
 use super::engine::Core;
 use super::events::Events;
 use super::matcher::Pattern;
 use super::request::Request;
-use super::wire::id;
 
 const FIRST_CAPACITY: usize = 8;
 /// Bounds a search among receives whose tags collide in the index.
@@ -32,17 +31,15 @@ struct Place {
     order: u64,
     /// The receive's name: a slot that this place has reserved among the requests.
     key: Key,
-    /// Valid once it has been indexed.
-    next: Next,
 }
 
 impl Place {
     /// Ends its receive with a message that fits, and returns the cookie.
     #[inline(always)]
     fn fill(&mut self, bytes: &[u8]) -> u64 {
-        let (mut spot, cookie) = self.end();
-        spot.fill(bytes);
-        cookie
+        self.spot.take().fill(bytes);
+        self.key = self.key.successor();
+        self.cookie
     }
 
     #[inline(always)]
@@ -149,6 +146,9 @@ impl Shelf {
         match (self.is_indexed(), is_short) {
             (false, true) => self.deliver_in_order::<true>(burst, events),
             (false, false) => self.deliver_in_order::<false>(burst, events),
+            (true, true) if let Some(tag) = burst.repeated_word() => {
+                self.deliver_run(tag, burst, events)
+            }
             (true, true) => self.deliver_indexed::<true>(burst, events),
             (true, false) => self.deliver_indexed::<false>(burst, events),
         }
@@ -187,6 +187,19 @@ impl Shelf {
         count
     }
 
+    /// One look-up serves all the short messages that have the first one's tag.
+    #[inline(never)]
+    fn deliver_run(&mut self, tag: u64, burst: Burst<'_>, events: &mut Events) -> usize {
+        let count = self.index.take_run(&mut self.places, tag, |run| {
+            fill_each::<true>(burst, events, |next_tag, bytes| {
+                (next_tag == tag).then_some(())?;
+                Some(run.take(bytes.len())?.fill(bytes))
+            })
+        });
+        self.forget_holes();
+        count.unwrap_or(0)
+    }
+
     #[inline(never)]
     fn deliver_out_of_order(&mut self, tag: u64, bytes: &[u8]) -> Option<u64> {
         if self.refuses(tag) {
@@ -220,7 +233,7 @@ impl Shelf {
     #[inline(never)]
     fn index_the_rest(&mut self) {
         let rest = self.indexed.max(self.head)..self.tail;
-        self.indexed = self.index.extend(&mut self.places, rest);
+        self.indexed = self.index.extend(&self.places, rest);
     }
 
     /// Passes all the holes at once, when nothing else is left among them.
@@ -233,7 +246,7 @@ impl Shelf {
 
     /// The oldest receive, which the head then names.
     fn oldest(&mut self) -> Option<&mut Place> {
-        while self.is_indexed() && self.places[self.slot(self.head)].next == Next::HOLE {
+        while self.is_indexed() && self.index.is_hole(self.slot(self.head)) {
             self.head += 1;
         }
         let slot = (!self.is_empty()).then(|| self.slot(self.head))?;
@@ -268,7 +281,7 @@ impl Shelf {
         let mut kept = self.head;
         for count in self.head..self.tail {
             let (slot, target) = (self.slot(count), self.slot(kept));
-            if count >= indexed || self.places[slot].next != Next::HOLE {
+            if count >= indexed || !self.index.is_hole(slot) {
                 self.places.swap(slot, target);
                 kept += 1;
             }
@@ -282,7 +295,6 @@ impl Shelf {
             cookie: 0,
             order: 0,
             key: requests.reserve(),
-            next: Next::HOLE,
         });
         true
     }
@@ -300,8 +312,7 @@ fn fill_each<const SHORT: bool>(
         return 0;
     }
     events.push_received(|| {
-        let Message { id, word, bytes } = burst.next()?;
-        (id == id::TAG).then_some(())?;
+        let Message { word, bytes, .. } = burst.next()?;
         Some((fill(word, bytes)?, word, bytes.len()))
     })
 }

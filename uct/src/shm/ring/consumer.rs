@@ -12,7 +12,7 @@ use crate::Message;
 /// Longer messages arrive sooner one by one, as each is copied while the next is being written.
 const LONGEST_IN_BURST: u64 = 1100;
 
-/// Messages of one length that lie side by side.
+/// Messages of one id and length that lie side by side.
 #[derive(Clone)]
 pub struct Burst<'a> {
     records: &'a [u8],
@@ -31,6 +31,13 @@ impl<'a> Burst<'a> {
     #[inline(always)]
     pub fn message_len(&self) -> usize {
         self.len
+    }
+
+    /// The word of the first two messages, if they have the same.
+    #[inline(always)]
+    pub fn repeated_word(&self) -> Option<u64> {
+        let mut words = self.clone().map(|it| it.word);
+        words.next().filter(|&first| words.next() == Some(first))
     }
 }
 
@@ -129,16 +136,18 @@ impl<M: Memory> Consumer<M> {
         taken
     }
 
-    /// The next records, for as long as they are messages of one length that ask for nothing, and
-    /// no more than `most`. Also that length.
+    /// The next records, for as long as they are messages of one id and length that ask for nothing,
+    /// and no more than `most`. Also that length.
     #[inline(always)]
     pub fn burst(&self, most: usize) -> (M::Bytes<'_>, u16) {
-        let len = (self.memory.load(self.head, Acquire) >> 32).min(LONGEST_IN_BURST) as u16;
-        let (size, wanted) = (record_size(len.into()), MESSAGE | u64::from(len) << 32);
+        let first = self.memory.load(self.head, Acquire);
+        let len = (first >> 32).min(LONGEST_IN_BURST) as u16;
+        let wanted = MESSAGE | first & ID | u64::from(len) << 32;
+        let size = record_size(len.into());
         let last = (M::LAST - size).min(self.head + (most - 1) * size);
         let mut end = self.head;
         let is_even = size == HALF || end.is_multiple_of(LINE);
-        while is_even && end <= last && self.memory.load(end, Acquire) & !ID == wanted {
+        while is_even && end <= last && self.memory.load(end, Acquire) == wanted {
             end += size;
         }
         (self.memory.read(self.head..end), len)

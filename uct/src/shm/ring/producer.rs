@@ -125,7 +125,13 @@ impl<M: Memory> Producer<M> {
     /// Appends a record if that takes no decision, which is the common case. If it is `spaced`, a
     /// consumer that has polled its header has not taken the lines that were prepared for its bytes.
     #[inline(always)]
-    pub fn push_quickly(&mut self, label: Label, spaced: bool, first: &[u8], second: &[u8]) -> bool {
+    pub fn push_quickly(
+        &mut self,
+        label: Label,
+        spaced: bool,
+        first: &[u8],
+        second: &[u8],
+    ) -> bool {
         let flags = if spaced { SPACED } else { 0 };
         if record_end(self.tail, first.len() + second.len()) + gap(flags) >= self.limit {
             return false;

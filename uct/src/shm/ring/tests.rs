@@ -98,7 +98,9 @@ impl Rig {
         // Never zero, so that a stale byte would pass for a header.
         let bytes: Vec<u8> = (0..len).map(|at| (at as u8).wrapping_add(id) | 1).collect();
         let (first, second) = bytes.split_at(len / 3);
-        let is_quick = self.producer.push_quickly(label, id % 3 == 0, first, second);
+        let is_quick = self
+            .producer
+            .push_quickly(label, id % 3 == 0, first, second);
         if is_quick {
             self.producer.hand_over(len);
         }
