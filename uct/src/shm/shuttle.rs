@@ -96,7 +96,7 @@ impl Shuttles {
     #[inline(always)]
     pub fn is_ready_for(&self, len: usize, is_near: bool) -> bool {
         (len <= INLINE || len <= self.longest || len <= MOST_POLLED && is_near)
-            && self.held[0] | self.held[1]
+            && self.held != [false; 2]
     }
 
     /// Makes the other line the latest.
