@@ -10,6 +10,7 @@ mod attr;
 mod cma;
 mod domain;
 pub mod gpu;
+pub mod hints;
 mod host;
 mod ib;
 mod iface;

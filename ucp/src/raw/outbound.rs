@@ -429,6 +429,9 @@ impl Engine {
         self.core.budget -= (taken + MESSAGE_WEIGHT) as isize;
         if finished {
             self.core.drop_outgoing(key);
+            if wire::id::is_offer(id) {
+                self.core.expect_invitation(key, owner);
+            }
             self.core.message_sent(key, owner, id, sent);
         }
         Ok(())

@@ -10,6 +10,7 @@
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
 use ucs::{Status, slab::Key};
+use uct::hints::{LINE, prefetch};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
@@ -27,6 +28,8 @@ const CHUNK: usize = 1 << 20;
 /// Up to this length, the two ends share a run of offers by whole payloads, which halves their
 /// system calls.
 pub(super) const LONGEST_WHOLE: u64 = 256 << 10;
+/// What a sender can fetch into its cache while an invitation is on its way.
+const FETCHED_AHEAD: usize = 8 << 10;
 
 /// The sender's side of a link's board.
 #[derive(Default)]
@@ -379,6 +382,24 @@ impl Core {
             Some((message.from, offered))
         } else {
             None
+        }
+    }
+
+    /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
+    /// for the invitation on fetching the start of that.
+    pub fn expect_invitation(&self, to: Key, key: Key) {
+        let Request { op, cursor, .. } = &self.requests[key];
+        if let &Op::Send(Outbound {
+            chunks: chunks @ 2..,
+            ..
+        }) = op
+            && let Some(address) = cursor.address()
+            && self.endpoints[to].requests == 1
+        {
+            let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
+            for at in share.take(FETCHED_AHEAD).step_by(LINE) {
+                prefetch(address.wrapping_add(at) as *const u8);
+            }
         }
     }
 

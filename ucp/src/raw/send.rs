@@ -35,8 +35,7 @@ impl Outbound {
 
     /// What the send waits for once a message with this id has gone.
     pub fn step_after(&mut self, id: u8) -> Step {
-        self.announced = matches!(id, id::TAG_OFFER | id::ACTIVE_OFFER | id::STREAM_OFFER)
-            || self.sync && id != id::DATA;
+        self.announced = id::is_offer(id) || self.sync && id != id::DATA;
         if self.announced {
             Step::Awaiting
         } else {

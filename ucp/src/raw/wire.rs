@@ -84,6 +84,10 @@ pub(super) mod id {
     pub const PROOF: u8 = 41;
     /// Nothing: the client was too slow, and should connect again.
     pub const AGAIN: u8 = 42;
+
+    pub fn is_offer(id: u8) -> bool {
+        matches!(id, TAG_OFFER | ACTIVE_OFFER | STREAM_OFFER)
+    }
 }
 
 /// A put's options: this block ends its request, and a notification follows it.

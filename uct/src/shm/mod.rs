@@ -9,7 +9,6 @@ mod backoff;
 mod channel;
 mod distance;
 mod doorbell;
-mod hints;
 mod iface;
 mod links;
 mod partner;

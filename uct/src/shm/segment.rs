@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
-use super::hints::{demote, prefetch_for_writing};
 use super::ring::{INLINE, LINE, Memory, PAIRED};
+use crate::hints::{demote, prefetch_for_writing};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 

@@ -14,10 +14,10 @@
 use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::hints::{demote, prefetch_for_reading, prefetch_for_writing};
 use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
+use crate::hints::{demote, prefetch_for_reading, prefetch_for_writing};
 use crate::processor::is_recent_amd;
 
 // A header holds the id, the length, a stamp and, in its upper half, the place.

@@ -15,10 +15,10 @@ use self::waits::Waits;
 use super::backoff::Backoff;
 use super::distance::Distance;
 use super::doorbell::Doorbell;
-use super::hints::prefetch;
 use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
 use super::segment::{CARGO, Ring, Segment};
 use super::shuttle::Shuttles;
+use crate::hints::prefetch;
 use crate::processor::{IS_AMD, is_recent_amd};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 

@@ -22,8 +22,8 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 pub use self::consumer::Burst;
 pub(super) use self::consumer::Consumer;
 pub(super) use self::producer::{Budget, Producer};
+pub(super) use crate::hints::LINE;
 
-pub(super) const LINE: usize = 64;
 const HALF: usize = LINE / 2;
 /// The header and the word.
 const PREFIX: usize = 16;

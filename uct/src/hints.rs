@@ -5,11 +5,14 @@
 
 use std::arch::asm;
 
+/// What one hint covers, on most processors.
+pub const LINE: usize = 64;
+
 macro_rules! hints {
     ($($(#[$doc:meta])* $name:ident: $x86:literal, $arm:literal;)*) => {$(
         $(#[$doc])*
         #[inline(always)]
-        pub(super) fn $name(line: *const u8) {
+        pub fn $name(line: *const u8) {
             // SAFETY: a hint changes no value and cannot fault, and a processor without it ignores it.
             unsafe {
                 #[cfg(target_arch = "x86_64")]
