@@ -13,6 +13,9 @@ use uct::{Block, MemoryType, RunningCopy};
 use super::direct::Direction;
 use super::{Context, Data, Iov, Packer};
 
+/// A reader gains from pieces only up to this length.
+const LONGEST_IN_PIECES: usize = 4200;
+
 #[derive(Clone, Copy, Debug)]
 enum Shape {
     Contiguous(usize),
@@ -71,7 +74,8 @@ impl Spot {
     /// The same for a message that came alone.
     #[inline(always)]
     pub fn fill_alone(&mut self, bytes: &[u8]) {
-        match !Self::is_short(bytes.len()) && uct::is_quicker_in_pieces(bytes.len()) {
+        let len = bytes.len();
+        match !Self::is_short(len) && len <= LONGEST_IN_PIECES && uct::is_quicker_in_pieces(len) {
             true => Self(self.0).fill_in_pieces(bytes),
             false => self.fill(bytes),
         }

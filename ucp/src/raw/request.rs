@@ -199,13 +199,19 @@ impl Core {
         duties: Duty,
         request: impl FnOnce() -> Request,
     ) -> Key {
-        let (key, order) = (self.requests.insert_with(request), self.next_order());
-        let request = &mut self.requests[key];
-        (request.endpoint, request.order, request.duties) = (Some(endpoint), order, duties);
-        let endpoint = &mut self.endpoints[endpoint];
-        endpoint.requests += 1;
-        endpoint.waits.charge(duties);
-        key
+        let owner = &mut self.endpoints[endpoint];
+        owner.requests += 1;
+        owner.waits.charge(duties);
+        let order = self.next_order();
+        self.requests.insert_with(
+            #[inline(always)]
+            || Request {
+                endpoint: Some(endpoint),
+                order,
+                duties,
+                ..request()
+            },
+        )
     }
 
     /// Ties a receive to the endpoint that its message comes from.

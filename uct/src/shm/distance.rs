@@ -35,10 +35,11 @@ impl Distance {
         }
     }
 
-    /// Far, until crossings show otherwise.
+    /// Far, until the first crossing shows otherwise.
     pub fn unknown() -> Self {
         Self {
             untimed: IS_AMD.then_some(0),
+            dissent: DISSENT - 1,
             ..Self::fixed(false)
         }
     }
@@ -103,7 +104,7 @@ mod tests {
 
     /// The verdict after each of these crossings, and how many were timed.
     fn verdicts(nanoseconds: &[u64]) -> (Vec<bool>, usize) {
-        let (mut distance, mut timed) = (Distance::fixed(false), 0);
+        let (mut distance, mut timed) = (Distance::unknown(), 0);
         distance.untimed = Some(0);
         let verdicts = nanoseconds.iter().map(|&time| {
             let time = (distance.untimed == Some(0)).then_some(Duration::from_nanos(time));
@@ -122,10 +123,15 @@ mod tests {
             .step_by(3)
             .for_each(|it| *it = 9000);
         let (verdicts, timed) = verdicts(&times);
-        assert_eq!(verdicts[..3], [false, false, true]);
-        assert!(verdicts[3..1000].iter().all(|&is_near| is_near));
+        assert!(verdicts[..1000].iter().all(|&is_near| is_near));
         assert!(verdicts[1260..].iter().all(|&is_near| !is_near));
         assert!(timed < times.len() / 50, "{timed}");
+    }
+
+    #[test]
+    fn only_the_first_crossing_decides_alone() {
+        let expected = [false, false, false, false, true];
+        assert_eq!(verdicts(&[130, 25, 25, 25, 25]).0, expected);
     }
 
     #[test]

@@ -220,7 +220,7 @@ impl<M: Memory> Producer<M> {
         self.memory.write(end - len, first);
         let is_in_a_run = self.burst > 2 * (end - at);
         let is_string = is_quicker_in_pieces(len) && self.distance.is_near();
-        if is_string && !is_in_a_run && len <= LONGEST_HANDED {
+        if is_string && !is_in_a_run && len <= M::MAX_BYTES {
             self.write_in_pieces(end - second.len(), second);
         } else {
             self.memory.write(end - second.len(), second);
@@ -233,8 +233,11 @@ impl<M: Memory> Producer<M> {
         if len <= INLINE && ends_line && self.burst > 2 * LINE {
             self.memory.demote(at..at + 1);
         }
-        // That string instruction overwrites a near reader's lines without fetching them.
-        if len > 2 * INLINE && is_in_a_run && !is_string {
+        // That string instruction overwrites a near reader's lines without fetching them, so the
+        // longest records need none prepared either.
+        if is_string && len > M::MAX_BYTES {
+            self.burst = 0;
+        } else if len > 2 * INLINE && is_in_a_run && !is_string {
             self.fetch_ahead(end - at);
         }
     }
