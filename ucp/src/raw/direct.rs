@@ -3,7 +3,6 @@
 // Hands callers' buffers to the transports.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use ucs::{Status, slab::Key};
@@ -17,48 +16,8 @@ pub(super) enum Direction {
     Put,
 }
 
-/// A transport's key for some memory.
-pub(super) struct Exported {
-    pub transport: u32,
-    len: u8,
-    bytes: [u8; u8::MAX as usize],
-}
-
-impl Default for Exported {
-    fn default() -> Self {
-        Self::copy_of(&[])
-    }
-}
-
-impl Exported {
-    pub fn copy_of(key: &[u8]) -> Self {
-        let mut bytes = [0; _];
-        bytes[..key.len()].copy_from_slice(key);
-        Self {
-            transport: 0,
-            len: key.len() as u8,
-            bytes,
-        }
-    }
-
-    /// Adds all of these parts to the key if they fit, and says whether they did.
-    pub fn append(&mut self, parts: &[&[u8]]) -> bool {
-        let mut end = usize::from(self.len);
-        for part in parts {
-            let Some(room) = self.bytes.get_mut(end..end + part.len()) else {
-                return false;
-            };
-            room.copy_from_slice(part);
-            end += part.len();
-        }
-        self.len = end as u8;
-        true
-    }
-
-    pub fn key(&self) -> &[u8] {
-        &self.bytes[..usize::from(self.len)]
-    }
-}
+/// The most that an offer or an invitation says of how to reach its memory.
+pub(super) const LONGEST_KEY: usize = u8::MAX as usize;
 
 impl Core {
     /// The endpoint's lane on the transport with this code, if it takes local memory of this type.
@@ -87,24 +46,22 @@ impl Core {
         }
     }
 
-    /// Lets the peer reach local memory over a lane.
+    /// Lets the peer reach local memory over a lane. Leaves the key in `memory_key`, and returns the
+    /// code of its transport.
     pub fn export(
-        &self,
+        &mut self,
         endpoint: Key,
         lane: usize,
         address: usize,
         len: usize,
-    ) -> Option<Exported> {
-        thread_local!(static KEY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+    ) -> Option<u32> {
         let iface = &self.ifaces[self.endpoints[endpoint].lanes.get(lane)?.iface.index()];
-        KEY.with_borrow_mut(|key| {
-            key.clear();
-            iface.domain.export(address, len, key).ok()?;
-            Some(Exported {
-                transport: iface.code,
-                ..Exported::copy_of(key)
-            })
-        })
+        self.memory_key.clear();
+        iface
+            .domain
+            .export(address, len, &mut self.memory_key)
+            .ok()?;
+        Some(iface.code)
     }
 }
 

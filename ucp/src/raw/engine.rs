@@ -16,6 +16,7 @@ use uct::{Attr, Flow, IfaceId, Link, MemoryDomain, Waker};
 use super::absence::Absence;
 use super::admission::Admission;
 use super::dial::Call;
+use super::direct::LONGEST_KEY;
 use super::endpoint::{Endpoint, Path};
 use super::events::Events;
 use super::held::Message;
@@ -147,6 +148,8 @@ pub(super) struct Core {
     pub scratch: Vec<Key>,
     /// Where a short message's pieces are put together.
     pub gathered: Vec<u8>,
+    /// The key of the memory that was last exported or lent, or that is being read.
+    pub memory_key: Vec<u8>,
     /// The offers that `fetch` has yet to read, and whether whole.
     pub reads: Vec<(Key, bool)>,
     /// The request that is being posted, and its outcome if it is over already.
@@ -206,6 +209,7 @@ impl Engine {
             joining: HashMap::default(),
             scratch: Vec::new(),
             gathered: Vec::new(),
+            memory_key: Vec::with_capacity(LONGEST_KEY),
             reads: Vec::new(),
             posting: None,
             budget: BUDGET,

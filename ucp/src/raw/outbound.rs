@@ -323,6 +323,7 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     fn send_controls(&mut self, key: Key, route: Route) -> Result<(), Stop> {
         let controls = &mut self.core.endpoints[key].controls;
         while let Some((id, word, header)) = controls.front() {

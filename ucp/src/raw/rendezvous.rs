@@ -15,7 +15,7 @@ use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
 use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, Taken, bytes_of};
-use super::direct::{Direction, Exported};
+use super::direct::Direction;
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
 use super::rails::LENT;
@@ -146,19 +146,19 @@ impl Engine {
         let claim = address
             .filter(|_| len > 0)
             .and_then(|_| endpoint.claims.open(offer.chunks));
-        let mut exported = Exported::default();
+        let mut exported = None;
         if let (Some((slot, serial)), Some(address)) = (claim, address) {
             (offer.slot, offer.serial, offer.address) = (slot, serial, address as u64);
             exported = protocol
                 .lane()
-                .and_then(|lane| self.core.export(to, lane, address, len))
-                .unwrap_or_default();
+                .and_then(|lane| self.core.export(to, lane, address, len));
         } else if protocol == Protocol::Lent
             && let Some(loan) = self.core.lend(to, key)
         {
-            (offer.address, exported) = (address.unwrap_or(0) as u64, loan);
+            (offer.address, exported) = (address.unwrap_or(0) as u64, Some(loan));
         }
-        (offer.transport, offer.key_len) = (exported.transport, exported.key().len() as u8);
+        let memory_key = exported.map_or(&[][..], |_| &self.core.memory_key);
+        (offer.transport, offer.key_len) = (exported.unwrap_or(0), memory_key.len() as u8);
         self.core.counters.offers += 1;
         let Request {
             op: Op::Send(send),
@@ -178,7 +178,7 @@ impl Engine {
         };
         let header = [
             offer.as_bytes(),
-            exported.key(),
+            memory_key,
             owned.as_deref().unwrap_or_default(),
         ];
         self.core.endpoints[to].start(key, id, send.word, &header, 0);
@@ -251,20 +251,19 @@ impl Engine {
                 .lane(),
             None => None,
         };
-        if let Some(exported) = writable.and_then(|lane| self.core.export(from, lane, local, len)) {
+        if let Some(transport) = writable.and_then(|lane| self.core.export(from, lane, local, len))
+        {
             let alone = defers || readable.is_none();
             let help = wire::Help {
                 address: local as u64,
-                transport: exported.transport,
+                transport,
                 alone: alone.into(),
                 whole: whole.into(),
             };
-            self.core.tell(
-                from,
-                id::HELP,
-                offer.request,
-                &[help.as_bytes(), exported.key()],
-            );
+            let memory_key = std::mem::take(&mut self.core.memory_key);
+            let header = [help.as_bytes(), &memory_key];
+            self.core.tell(from, id::HELP, offer.request, &header);
+            self.core.memory_key = memory_key;
             if let Some((_, offered)) = self.core.offered(held) {
                 (offered.invited, offered.alone) = (true, alone);
             }
@@ -299,16 +298,12 @@ impl Engine {
                 .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
         {
             let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
-            let remote_key = Exported::copy_of(self.core.held[held].bytes());
-            match self.copy_range(
-                from,
-                lane,
-                key,
-                Direction::Get,
-                offer.address,
-                range,
-                remote_key.key(),
-            ) {
+            let mut remote_key = std::mem::take(&mut self.core.memory_key);
+            self.core.held[held].bytes().clone_into(&mut remote_key);
+            let way = Direction::Get;
+            let sent = self.copy_range(from, lane, key, way, offer.address, range, &remote_key);
+            self.core.memory_key = remote_key;
+            match sent {
                 // Only a lane that copies at once can share, so this was all of it.
                 Ok(Sent::Queued) => {
                     self.core.requests[key].step = Step::Copying;
@@ -397,8 +392,8 @@ impl Core {
             && self.endpoints[to].requests == 1
         {
             let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
-            for at in share.take(FETCHED_AHEAD).step_by(LINE) {
-                prefetch(address.wrapping_add(at) as *const u8);
+            for line in 0..share.len().min(FETCHED_AHEAD) / LINE {
+                prefetch((address + share.start + line * LINE) as *const u8);
             }
         }
     }

@@ -14,7 +14,7 @@ use ucs::{Status, slab::Key};
 use uct::{Exposure, MemoryType, Purpose, Registration};
 use zerocopy::FromBytes;
 
-use crate::raw::direct::Exported;
+use crate::raw::direct::LONGEST_KEY;
 use crate::raw::engine::{Core, Opened};
 
 /// Stands for the transport in an offer whose key is a [`Loan`]. Transports' codes are odd.
@@ -126,8 +126,9 @@ impl Loans {
 }
 
 impl Core {
-    /// Lends a send's buffer through the best cards that can register it, and returns the key.
-    pub fn lend(&mut self, to: Key, key: Key) -> Option<Exported> {
+    /// Lends a send's buffer through the best cards that can register it. Otherwise the same as
+    /// [`export`](Self::export).
+    pub fn lend(&mut self, to: Key, key: Key) -> Option<u32> {
         let cursor = &self.requests[key].cursor;
         let (address, len, memory) = (cursor.address()?, cursor.len(), cursor.memory());
         let rails = &self.endpoints[to].rails;
@@ -137,7 +138,9 @@ impl Core {
             (len > 0 && earlier.all(|it| it.1.iface != rail.iface)).then_some(1.0)
         });
         let (page, slot) = self.loans.place(key);
-        let mut loan = Exported::copy_of(&(page.words[slot].as_ptr() as u64).to_le_bytes());
+        let loan = &mut self.memory_key;
+        loan.clear();
+        loan.extend((page.words[slot].as_ptr() as u64).to_le_bytes());
         let mut refusal = None;
         for &(index, weight) in shares.all() {
             let iface = &self.ifaces[rails[index].iface.index()];
@@ -152,7 +155,14 @@ impl Core {
             match payload.and_then(|payload| Ok((payload, page.key(iface)?))) {
                 Ok((payload, word_key)) => {
                     let lead = [nearness, payload.key().len() as u8, word_key.len() as u8];
-                    if loan.append(&[&iface.code.to_le_bytes(), &lead, payload.key(), word_key]) {
+                    let way = [
+                        &iface.code.to_le_bytes()[..],
+                        &lead,
+                        payload.key(),
+                        word_key,
+                    ];
+                    if loan.len() + way.iter().map(|it| it.len()).sum::<usize>() <= LONGEST_KEY {
+                        way.iter().for_each(|part| loan.extend_from_slice(part));
                         page.payloads[slot].push(payload);
                     }
                 }
@@ -165,8 +175,7 @@ impl Core {
         }
         // The offer's message publishes this store.
         page.words[slot].store(key.to_bits(), Ordering::Release);
-        loan.transport = LENT;
-        Some(loan)
+        Some(LENT)
     }
 }
 
