@@ -313,12 +313,13 @@ impl Storm {
                 cause,
                 met,
                 at,
-                died,
+                is_late,
             } => {
                 let fate = member.peers.remove(&peer).expect("a peer is lost once");
-                if let (Some((_, since)), Some(died)) = (fate, died) {
-                    assert!(since <= died, "{id} lost a message of {peer} in its life");
-                }
+                assert!(
+                    !is_late || fate.is_some_and(|(_, since)| since <= met),
+                    "{id} lost a message of {peer}, whom it met alive, on a working endpoint"
+                );
                 match fate {
                     // A stopped member cannot notice anything.
                     Some((_, since))

@@ -88,13 +88,13 @@ impl Member {
 
     fn lose(&mut self, peer: u32, cause: Status, met: Duration) {
         let (cause, at) = (cause.to_string(), now());
-        let died = self.peers.remove(&peer).and_then(|it| it.died);
+        let is_late = self.peers.remove(&peer).is_some_and(|it| it.died.is_some());
         report(Report::Lost {
             peer,
             cause,
             met,
             at,
-            died,
+            is_late,
         });
         report(Report::Checked(std::mem::take(&mut self.tally)));
         self.lost.push_back((peer, at));

@@ -107,7 +107,7 @@ pub struct Peer {
     pub endpoint: Endpoint,
     pub met: Duration,
     pub calm: bool,
-    /// When a message showed that the peer has died, perhaps ahead of the endpoint.
+    /// When a message showed that the peer has died, ahead of the endpoint.
     pub died: Option<Duration>,
     jobs: Vec<Job>,
     /// For each flow, the next message, byte or counter value in each direction.
@@ -286,18 +286,18 @@ impl Peer {
 
     fn judge(&mut self, flow: Flow, goal: Goal, outcome: Outcome, tally: &mut Tally) {
         let what = (self.own, "with", self.id, flow);
+        let is_gone = || self.endpoint.ended().now().is_some();
         let (bytes, word) = match outcome {
             Ok(done) => done,
             Err(Status::TimedOut | Status::Canceled) if flow == Flow::Hurried => return,
             // It may have been offered by a peer that died before it was met. This endpoint is
             // then a new one, which has yet to find that out.
-            Err(Status::ConnectionReset) if matches!(goal, Goal::Receive(_) | Goal::Key) => {
+            Err(Status::ConnectionReset)
+                if matches!(goal, Goal::Receive(_) | Goal::Key) && !is_gone() =>
+            {
                 return self.died = self.died.or(Some(now()));
             }
-            Err(status) => {
-                let gone = self.endpoint.ended().now().is_some();
-                return assert!(gone, "{what:?}: {status} on a working endpoint");
-            }
+            Err(status) => return assert!(is_gone(), "{what:?}: {status} on a working endpoint"),
         };
         let (endpoint, position) = (&self.endpoint, &mut self.received[flow as usize]);
         let next = match (goal, &self.key) {

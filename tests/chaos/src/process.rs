@@ -31,8 +31,8 @@ pub enum Report {
         cause: String,
         met: Duration,
         at: Duration,
-        /// When one of its messages was first lost.
-        died: Option<Duration>,
+        /// Whether one of its messages was lost while the endpoint still worked.
+        is_late: bool,
     },
     Checked(Tally),
     /// An order is carried out, with this much memory in use, in MiB.
