@@ -8,8 +8,10 @@ pub mod log;
 pub mod mpool;
 pub mod rcache;
 pub mod slab;
+mod spread;
 mod status;
 
 pub use counters::Counters;
 pub use known_host::KnownHost;
+pub use spread::spread;
 pub use status::{Error, Result, Status};

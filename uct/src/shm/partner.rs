@@ -34,8 +34,7 @@ impl Partners {
 
     #[inline(always)]
     fn sender(&mut self, word: u64) -> &mut Link {
-        let hash = word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        &mut self.senders[(hash >> (u64::BITS - REMEMBERED.ilog2())) as usize]
+        &mut self.senders[ucs::spread(word, REMEMBERED)]
     }
 
     /// Notes the link that has ended the wait for a word.

@@ -6,6 +6,8 @@ use std::hint::cold_path;
 use std::mem;
 use std::ops::Range;
 
+use ucs::spread;
+
 use super::Place;
 
 /// A place in a chain.
@@ -188,11 +190,4 @@ impl Bucket {
             before = slot;
         }
     }
-}
-
-/// The top bits of a Fibonacci hash, which spreads ranks and counters wherever a tag has them.
-#[inline(always)]
-fn spread(bits: u64, buckets: usize) -> usize {
-    let hash = u128::from(bits.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    ((hash * buckets as u128) >> 64) as usize
 }
