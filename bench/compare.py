@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 ANNOUNCEMENT = "answering UCX calls"
 FERRUX = "Ferrux"
 EXPORT_RANK = "-Wl,--export-dynamic-symbol=rank"  # The skeleton reads it.
+SKELETONS = {"shm": "ucp", "tcp": "tcp"}
 FORCED = {
     "eager": {"UCX_RNDV_THRESH": "inf"},
     "stream": {"UCX_RNDV_THRESH": "0", "UCX_RNDV_SCHEME": "am"},
@@ -70,9 +71,10 @@ def build(options: argparse.Namespace, program: Path) -> None:
     link = [*libraries, f"-Wl,-rpath,{lib}", "-Wl,--allow-shlib-undefined"]
     if not program.exists():
         subprocess.run(["cc", *flags, *sources, *link, EXPORT_RANK, "-o", program], check=True)
-    if options.skeleton and not Path(f"{program}.skeleton").exists():
-        shared = ["-std=gnu2x", "-shared", "-fPIC", str(HERE / f"skeleton_{options.mode}.c")]
-        subprocess.run(["cc", *flags, *shared, "-o", f"{program}.skeleton"], check=True)
+    if options.skeleton and not Path(f"{program}.{options.x}").exists():
+        parts = ["mpi"] if options.mode == "mpi" else [SKELETONS[options.x], "rest"]
+        shared = ["-std=gnu2x", "-shared", "-fPIC", *(f"{HERE}/skeleton_{it}.c" for it in parts)]
+        subprocess.run(["cc", *flags, *shared, "-o", f"{program}.{options.x}"], check=True)
 
 
 def sides(options: argparse.Namespace, program: Path) -> list[Side]:
@@ -99,7 +101,8 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
         own_path = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
         found.append(Side("ob1", command, common | own_path, False))
     if options.skeleton:
-        skeleton = [*placed, *launcher, "env", f"LD_PRELOAD={program}.skeleton", str(program)]
+        preload = f"LD_PRELOAD={program}.{options.x}"
+        skeleton = [*placed, *launcher, "env", preload, str(program)]
         found.append(Side("skeleton", skeleton, common, False))
     return found
 
@@ -129,12 +132,15 @@ def describe(times: dict[str, list[float]]) -> str:
 
 
 def has_skeleton(options: argparse.Namespace) -> bool:
+    is_ping_pong = options.t == ["latency"]
+    if options.x == "tcp":
+        return bool(options.mode == "ucp" and is_ping_pong and options.s == [8])
     fits = {
-        "ucp": max(options.s) <= (4096 if options.t == ["latency"] else 8),
+        "ucp": is_ping_pong or max(options.s) <= (4096 if options.ranks == 2 else 8),
         # In between, an all-to-all packs more blocks together than a slot holds.
         "mpi": options.ranks <= 16 and all(size == 8 or size >= 1 << 16 for size in options.s),
     }
-    return bool(options.x == "shm" and fits.get(options.mode))
+    return bool(fits.get(options.mode))
 
 
 def parse() -> argparse.Namespace:
@@ -174,8 +180,8 @@ def parse() -> argparse.Namespace:
         parser.error("--runs takes 1 or more")
     if options.skeleton and not has_skeleton(options):
         parser.error(
-            "--skeleton needs -x shm, and either the mode ucp with -s 8 (up to 4k with -t latency), "
-            "or mpi with up to 16 ranks, and sizes of 8 or from 64k"
+            "--skeleton needs the mode ucp with -s 8 (up to 4k on two ranks, any with -t latency), "
+            "or mpi with up to 16 ranks and sizes of 8 or from 64k; on tcp, only ucp -t latency -s 8"
         )
     return options
 
