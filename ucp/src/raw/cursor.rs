@@ -75,7 +75,7 @@ impl Spot {
     #[inline(always)]
     pub fn fill_alone(&mut self, bytes: &[u8]) {
         let len = bytes.len();
-        match !Self::is_short(len) && len <= LONGEST_IN_PIECES && uct::is_quicker_in_pieces(len) {
+        match len <= LONGEST_IN_PIECES && uct::is_quicker_in_pieces(len) {
             true => Self(self.0).fill_in_pieces(bytes),
             false => self.fill(bytes),
         }

@@ -28,7 +28,7 @@ pub(crate) struct Shm {
     links: Links,
     address: Address,
     cost: Cost,
-    near_bandwidth: Option<f64>,
+    clear_bandwidth: Option<f64>,
     directory: Option<PathBuf>,
     acceptor: Acceptor,
     doorbell_file: OwnedFd,
@@ -57,7 +57,7 @@ impl Shm {
             acceptor: Acceptor::new(&address, directory.as_deref(), env.registrar.clone())?,
             address,
             cost: domain.cost,
-            near_bandwidth: domain.near_bandwidth,
+            clear_bandwidth: domain.clear_bandwidth,
             directory,
             doorbell_file,
             calls: Vec::new(),
@@ -241,8 +241,8 @@ impl Iface for Shm {
     }
 
     fn speed_now(&mut self, link: Link) -> Option<f64> {
-        self.near_bandwidth
-            .filter(|_| self.links.has_near_run(link))
+        self.clear_bandwidth
+            .filter(|_| self.links.has_clear_run(link))
     }
 
     fn is_dormant(&self) -> bool {

@@ -14,6 +14,7 @@ use super::doorbell::{Doorbell, MARKS, bits};
 use super::partner::Partners;
 use super::ring::Budget;
 
+use crate::processor::is_recent_amd;
 use crate::{Link, Message, Registrar, Rest, Sink};
 
 /// A link that brings nothing for this many ticks is no longer polled.
@@ -276,10 +277,11 @@ impl Links {
             && (self.channels.get_mut(link)).is_some_and(|it| it.skim(take))
     }
 
-    /// Whether a link's peer is near, and few others compete for the caches and the rings' budget.
-    pub fn has_near_run(&mut self, link: Link) -> bool {
-        self.polled.len() <= 2
-            && (self.channels.get_mut(link)).is_some_and(|it| it.producer.check_near())
+    /// Whether few other links compete for the caches and the rings' budget, and this one's peer is
+    /// near. From Zen 4 on, long messages are nearly as fast at any distance.
+    pub fn has_clear_run(&mut self, link: Link) -> bool {
+        let is_fast = |it: &mut Channel| is_recent_amd() || it.producer.check_near();
+        self.polled.len() <= 2 && self.channels.get_mut(link).is_some_and(is_fast)
     }
 
     pub fn is_dormant(&self) -> bool {

@@ -78,7 +78,7 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
     Ok(Arc::new(Domain {
         host: Host::this()?,
         cost,
-        near_bandwidth: (*IS_AMD && config.bandwidth.0.is_none()).then_some(28e9),
+        clear_bandwidth: (*IS_AMD && config.bandwidth.0.is_none()).then_some(28e9),
         directory,
         ring_budget: config.ring_budget.bytes(),
     }))
@@ -87,8 +87,8 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
 struct Domain {
     host: Host,
     cost: Cost,
-    /// The bandwidth between [near](distance) cores, where there are such and no setting gives it.
-    near_bandwidth: Option<f64>,
+    /// The bandwidth of a [clear run](links::Links::has_clear_run), where there are such and no setting gives it.
+    clear_bandwidth: Option<f64>,
     directory: Option<PathBuf>,
     ring_budget: usize,
 }

@@ -128,7 +128,10 @@ impl Shelf {
         }
         self.head += 1;
         let (mut spot, cookie) = place.end();
-        spot.fill_alone(bytes);
+        match Spot::is_short(bytes.len()) || !self.is_empty() {
+            true => spot.fill(bytes),
+            false => spot.fill_alone(bytes),
+        }
         Some(cookie)
     }
 

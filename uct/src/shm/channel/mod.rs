@@ -204,6 +204,7 @@ impl Channel {
             let (longest, chunk) = self.cut();
             let room = longest.checked_sub(header.len());
             taken = room.ok_or(Status::ExceedsLimit)?.min(chunk).min(taken);
+            self.producer.is_cutting = taken < payload.len();
         }
         if !self.push(label, header, &payload[..taken], budget)? {
             return Ok((Sent::Busy, 0));
@@ -397,14 +398,14 @@ impl Channel {
 
     #[inline(always)]
     fn deliver(&mut self, arrival: Arrival, sink: &mut (impl Sink + ?Sized)) -> Flow {
-        let is_near = self.consumer.is_near();
+        let is_plain = self.consumer.is_plain();
         if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line) {
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
             // What is lent may never be read. A Xeon's copy does as well by itself.
-            if bytes.len() > INLINE && self.last_flow != Flow::Borrow && !is_near && *IS_AMD {
+            if bytes.len() > INLINE && self.last_flow != Flow::Borrow && !is_plain && *IS_AMD {
                 (bytes.iter().step_by(LINE)).for_each(|byte| prefetch(byte));
             }
             self.last_flow = match label {
@@ -425,7 +426,7 @@ impl Channel {
     pub fn return_credit(&mut self) {
         // An AMD core overwrites a line that another chiplet has written three to six times faster
         // than one that it has only read.
-        if *IS_AMD && !self.consumer.is_near() {
+        if *IS_AMD && !self.consumer.is_plain() {
             self.consumer.scrub();
         }
         if self.consumer.return_credit() {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ucs::Status;
 
-use super::{BODY, HALF, ID, KIND, LINE, Label, MESSAGE, Memory, NEAR, WANTS_CREDIT, WRAP};
+use super::{BODY, HALF, ID, KIND, LINE, Label, MESSAGE, Memory, PLAIN, WANTS_CREDIT, WRAP};
 use super::{gap, line_start, record_end, record_size};
 use crate::Message;
 
@@ -64,7 +64,7 @@ pub(in crate::shm) struct Consumer<M> {
     credit: usize,
     /// The low bytes of the headers since then, merged.
     flags: u8,
-    is_near: bool,
+    is_plain: bool,
     /// Where the last lap ended.
     lap_end: usize,
 }
@@ -76,7 +76,7 @@ impl<M: Memory> Consumer<M> {
             head: 0,
             credit: 0,
             flags: 0,
-            is_near: false,
+            is_plain: false,
             lap_end: 0,
         }
     }
@@ -165,10 +165,10 @@ impl<M: Memory> Consumer<M> {
         u64::from(self.flags) & WANTS_CREDIT != 0
     }
 
-    /// Whether the producer was near, as of the last credit that it asked for.
+    /// Whether records are best just copied, as of the last credit that the producer asked for.
     #[inline(always)]
-    pub fn is_near(&self) -> bool {
-        self.is_near
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
     }
 
     /// Writes to every line that the next credit gives back.
@@ -186,7 +186,7 @@ impl<M: Memory> Consumer<M> {
     #[inline]
     pub fn return_credit(&mut self) -> bool {
         if self.owes_credit() {
-            self.is_near = u64::from(mem::take(&mut self.flags)) & NEAR != 0;
+            self.is_plain = u64::from(mem::take(&mut self.flags)) & PLAIN != 0;
         }
         let moved = self.credit != self.head;
         if moved {

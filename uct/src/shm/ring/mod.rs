@@ -42,8 +42,8 @@ const BODY: u64 = 2;
 /// Not a record: the next one is at the start of the memory.
 const WRAP: u64 = 3;
 const WANTS_CREDIT: u64 = 4;
-/// Goes with that flag if the producer finds the consumer [near](super::distance).
-const NEAR: u64 = 8;
+/// Goes with that flag while records are best just copied, with no line moved ahead of time.
+const PLAIN: u64 = 8;
 /// The record is longer by [`GAP`], which lies unused ahead of its bytes.
 const SPACED: u64 = 16;
 const ID: u64 = 0xff << 8;

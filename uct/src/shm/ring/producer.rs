@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ucs::Status;
 
-use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, NEAR, SPACED, WANTS_CREDIT, WRAP};
+use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, PLAIN, SPACED, WANTS_CREDIT, WRAP};
 use super::{gap, line_start, record_end, record_size};
 use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
 use crate::shm::distance::Distance;
@@ -79,6 +79,8 @@ pub(in crate::shm) struct Producer<M> {
     kept: usize,
     keeps: usize,
     pub distance: Distance,
+    /// Whether the latest long message has more than one record.
+    pub is_cutting: bool,
 }
 
 impl<M: Memory> Producer<M> {
@@ -99,6 +101,7 @@ impl<M: Memory> Producer<M> {
             kept: 0,
             keeps: 0,
             distance,
+            is_cutting: false,
         }
     }
 
@@ -175,7 +178,7 @@ impl<M: Memory> Producer<M> {
         self.limit = 0;
         let (mut flags, end) = (0, record_end(self.tail, len));
         if wrap_at.is_some() || end >= self.credit_due {
-            flags = WANTS_CREDIT | if self.distance.is_near() { NEAR } else { 0 };
+            flags = WANTS_CREDIT | if self.is_plain(len) { PLAIN } else { 0 };
             self.credit_due = line_start(end) + self.size / 4;
         }
         self.publish(label, flags, first, second);
@@ -192,6 +195,13 @@ impl<M: Memory> Producer<M> {
         Ok(true)
     }
 
+    /// Whether a record of this length is best just copied, with no line moved ahead of time. Only
+    /// processors from Zen 4 on get the longest ones, and do as well by themselves in a row of those.
+    #[inline(always)]
+    fn is_plain(&self, len: usize) -> bool {
+        self.distance.is_near() || len > M::MAX_BYTES && self.is_cutting
+    }
+
     #[inline(always)]
     fn publish(&mut self, label: Label, flags: u64, first: &[u8], second: &[u8]) {
         let len = first.len() + second.len();
@@ -205,7 +215,7 @@ impl<M: Memory> Producer<M> {
         };
         self.tail = end;
         self.burst += end - at;
-        if len >= LONG && !self.distance.is_near() {
+        if (LONG..=M::MAX_BYTES).contains(&len) && !self.distance.is_near() {
             self.memory.fetch_for_writing(at..end + LINE);
         }
         let ends_line = end.is_multiple_of(LINE);
@@ -219,8 +229,9 @@ impl<M: Memory> Producer<M> {
         }
         self.memory.write(end - len, first);
         let is_in_a_run = self.burst > 2 * (end - at);
-        let is_string = is_quicker_in_pieces(len) && self.distance.is_near();
-        if is_string && !is_in_a_run && len <= M::MAX_BYTES {
+        let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
+        // Only replies are spaced, and somebody waits for those.
+        if is_string && flags & SPACED != 0 && len <= M::MAX_BYTES {
             self.write_in_pieces(end - second.len(), second);
         } else {
             self.memory.write(end - second.len(), second);
@@ -233,9 +244,9 @@ impl<M: Memory> Producer<M> {
         if len <= INLINE && ends_line && self.burst > 2 * LINE {
             self.memory.demote(at..at + 1);
         }
-        // That string instruction overwrites a near reader's lines without fetching them, so the
-        // longest records need none prepared either.
-        if is_string && len > M::MAX_BYTES {
+        // That string instruction overwrites the reader's lines without fetching them, so a cut
+        // message needs none prepared either.
+        if is_string && len > M::MAX_BYTES && self.is_cutting {
             self.burst = 0;
         } else if len > 2 * INLINE && is_in_a_run && !is_string {
             self.fetch_ahead(end - at);
