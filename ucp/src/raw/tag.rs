@@ -17,6 +17,8 @@ use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 
 /// The requests in one `MATCHED`, which then fills a cache line.
 const MATCHED_AT_ONCE: usize = 7;
+/// Longer messages arrive sooner one by one, as each is copied while the next is being written.
+const LONGEST_IN_BURST: usize = 1100;
 
 impl Engine {
     /// Shelves a receive, if it is a plain one and no message waits.
@@ -192,7 +194,7 @@ impl Core {
     /// Completes receives on the shelf with the first messages of a burst, and returns how many.
     #[inline(always)]
     pub fn tags_arrived(&mut self, burst: Burst<'_>) -> (usize, Flow) {
-        if !self.receives.is_empty() {
+        if !self.receives.is_empty() || burst.message_len() > LONGEST_IN_BURST {
             return (0, Flow::Continue);
         }
         match self.shelf.deliver_burst(burst, &mut self.events) {

@@ -259,12 +259,17 @@ fn windows_of_one_length_agree_with_a_list_model(route: Route) {
         let mut model = Model::new(Pair::new(route), seed, 7);
         for _ in 0..60 {
             let rng = &mut model.rng;
-            let pool: Vec<u64> = (0..rng.usize(1..200)).map(|_| rng.u64(..)).collect();
+            let kinds = [4, 200][rng.usize(..2)];
+            let pool: Vec<u64> = (0..rng.usize(1..kinds)).map(|_| rng.u64(..)).collect();
             let count = rng.usize(1..300);
             let mut tags: Vec<u64> = (0..count).map(|_| pool[rng.usize(..pool.len())]).collect();
             tags.iter().for_each(|&tag| model.receive(tag, !0, false));
             let in_order = [0, count / 2, count][model.rng.usize(..3)];
             model.rng.shuffle(&mut tags[in_order..]);
+            if model.rng.bool() {
+                // As from several peers, each of which sends a run.
+                tags[in_order..].sort_unstable();
+            }
             tags.iter().for_each(|&tag| model.send_as(tag, len, false));
             model.check_matches();
         }

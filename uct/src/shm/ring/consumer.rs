@@ -9,8 +9,8 @@ use super::{BODY, HALF, ID, KIND, LINE, Label, MESSAGE, Memory, PLAIN, WANTS_CRE
 use super::{gap, line_start, record_end, record_size};
 use crate::Message;
 
-/// Longer messages arrive sooner one by one, as each is copied while the next is being written.
-const LONGEST_IN_BURST: u64 = 1100;
+/// Beside the copy of a longer message, a burst saves nothing.
+const LONGEST_IN_BURST: u64 = 4200;
 
 /// Messages of one id and length that lie side by side.
 #[derive(Clone)]
