@@ -313,13 +313,34 @@ fn the_consumer_learns_the_distance_from_requests_for_credit() {
     rig.producer = Producer::new(rig.memory.clone(), Distance::fixed(true));
     assert!(rig.push(8).unwrap());
     rig.drain();
-    assert!(!rig.consumer.is_near());
+    assert!(!rig.consumer.is_plain());
     for _ in 0..100 {
         assert!(rig.push(Plain::MAX_BYTES).unwrap());
         rig.drain();
-        assert!(rig.consumer.is_near());
+        assert!(rig.consumer.is_plain());
         // Credit that nobody asked for says nothing.
         rig.return_credit(false);
-        assert!(rig.consumer.is_near());
+        assert!(rig.consumer.is_plain());
+    }
+}
+
+#[test]
+fn a_far_consumer_takes_only_the_longest_records_of_a_cut_message_plainly() {
+    let mut rig = Rig::new(1 << 20);
+    while rig.producer.longest() < Plain::LONGEST {
+        while rig.push(Plain::MAX_BYTES).unwrap() {}
+        rig.drain();
+    }
+    for (is_cutting, len, expected) in [
+        (true, Plain::LONGEST, true),
+        (true, Plain::MAX_BYTES, false),
+        (false, Plain::LONGEST, false),
+    ] {
+        rig.producer.is_cutting = is_cutting;
+        for _ in 0..4 {
+            assert!(rig.push(len).unwrap());
+            rig.drain();
+        }
+        assert_eq!(rig.consumer.is_plain(), expected, "{is_cutting} {len}");
     }
 }
