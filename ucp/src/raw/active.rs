@@ -25,10 +25,27 @@ fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Status> {
         .ok_or(Status::Protocol)
 }
 
-fn range(bytes: &[u8]) -> Iov {
-    Iov {
-        address: bytes.as_ptr() as usize,
-        len: bytes.len(),
+/// The message whose header and payload are these `bytes`, which [`split_header`] has accepted.
+#[inline(always)]
+pub(super) fn lent(from: Key, word: u64, bytes: Iov) -> ActiveMessage {
+    let len = (word >> 32) as usize;
+    let payload = Iov {
+        address: bytes.address + len,
+        len: bytes.len - len,
+    };
+    describe(from, word, (payload, Iov { len, ..bytes }))
+}
+
+#[inline(always)]
+fn describe(from: Key, word: u64, (payload, header): (Iov, Iov)) -> ActiveMessage {
+    ActiveMessage {
+        id: word as u16,
+        from: EndpointId(from),
+        flags: ActiveFlags::from_bits_truncate((word >> 16) as u8),
+        header,
+        payload,
+        rendezvous: false,
+        held: None,
     }
 }
 
@@ -43,44 +60,25 @@ impl Engine {
 }
 
 impl Core {
-    #[inline(always)]
-    fn raise(
-        &mut self,
-        from: Key,
-        word: u64,
-        (payload, header): (Iov, Iov),
-        held: Option<(Key, bool)>,
-    ) {
-        self.events.push(Event::Active(ActiveMessage {
-            id: word as u16,
-            from: EndpointId(from),
-            flags: ActiveFlags::from_bits_truncate((word >> 16) as u8),
-            header,
-            payload,
-            rendezvous: held.is_some_and(|held| held.1),
-            held: held.map(|held| Held(held.0)),
-        }));
-    }
-
     pub fn raise_held(&mut self, key: Key) {
         let message = &mut self.held[key];
         message.place = Place::Claimed;
-        let (from, word, parts) = (message.from, message.word, message.expose(key));
-        let offered = matches!(message.source, Source::Offered(_));
-        self.raise(from, word, parts, Some((key, offered)));
+        self.events.push(Event::Active(ActiveMessage {
+            rendezvous: matches!(message.source, Source::Offered(_)),
+            held: Some(Held(key)),
+            ..describe(message.from, message.word, message.expose(key))
+        }));
     }
 
     /// Raises a whole message where it lies, and returns whether that was possible.
     #[inline(always)]
     pub fn lend_active(&mut self, path: Key, from: Key, word: u64, bytes: &[u8]) -> bool {
-        match split_header(word, bytes) {
-            Ok((header, payload)) if self.lends(path) && !self.must_hold(word) => {
-                self.lent = true;
-                self.raise(from, word, (range(payload), range(header)), None);
-                true
-            }
-            _ => false,
+        let may = split_header(word, bytes).is_ok() && self.lends(path) && !self.must_hold(word);
+        if may {
+            self.lent = true;
+            self.events.lend(from, word, bytes);
         }
+        may
     }
 
     /// Lends the first messages of a burst, and returns how many.
@@ -91,12 +89,10 @@ impl Core {
         }
         let mut count = 0;
         for message in burst {
-            match split_header(message.word, message.bytes) {
-                Ok((header, payload)) if !self.must_hold(message.word) => {
-                    self.raise(from, message.word, (range(payload), range(header)), None);
-                }
-                _ => break,
+            if split_header(message.word, message.bytes).is_err() || self.must_hold(message.word) {
+                break;
             }
+            self.events.lend(from, message.word, message.bytes);
             count += 1;
         }
         self.lent |= count > 0;

@@ -2,24 +2,50 @@
 
 use std::collections::VecDeque;
 
-use ucs::Status;
+use ucs::{Status, slab::Key};
 
-use super::{ActiveMessage, Event, Outcome};
+use super::{ActiveMessage, Event, Iov, Outcome, active};
 
 /// An event in the queue. With no destructor, the frequent kinds are written
 /// straight to their place; a copy of a value that was just built would stall the processor.
 #[derive(Clone, Copy)]
-#[repr(u64)]
+#[repr(u8)]
 enum Entry {
     Completed {
-        cookie: u64,
-        len: usize,
-        word: u64,
         result: Result<(), Status>,
+        cookie: u64,
+        word: u64,
+        len: usize,
     },
-    Active(ActiveMessage),
+    /// An active message whose header and payload are still in its transport.
+    Lent {
+        len: u32,
+        from: Key,
+        word: u64,
+        address: usize,
+    },
     /// The next of the rare events.
     Rare,
+}
+
+// A poll of many peers leaves hundreds, which should stay in the first cache.
+const _: () = assert!(size_of::<Entry>() == 32);
+
+impl Entry {
+    #[inline(always)]
+    fn lent(&self) -> Option<ActiveMessage> {
+        let &Self::Lent {
+            len,
+            from,
+            word,
+            address,
+        } = self
+        else {
+            return None;
+        };
+        let len = len as usize;
+        Some(active::lent(from, word, Iov { address, len }))
+    }
 }
 
 #[derive(Default)]
@@ -55,12 +81,25 @@ impl Events {
                     result,
                 });
             }
-            Event::Active(message) => self.entries.push(Entry::Active(message)),
             rare => {
                 self.rare.push_back(rare);
                 self.entries.push(Entry::Rare);
             }
         }
+    }
+
+    /// Queues a well-formed active message, whose bytes stay in place.
+    #[inline(always)]
+    pub fn lend(&mut self, from: Key, word: u64, bytes: &[u8]) {
+        if self.entries.len() == self.entries.capacity() {
+            self.make_room();
+        }
+        self.entries.push(Entry::Lent {
+            len: bytes.len() as u32,
+            from,
+            word,
+            address: bytes.as_ptr() as usize,
+        });
     }
 
     /// Queues the success of a receive.
@@ -114,7 +153,7 @@ impl Events {
                 word,
                 result,
             } => Some(Event::Completed(cookie, Outcome { result, len, word })),
-            Entry::Active(message) => Some(Event::Active(message)),
+            Entry::Lent { .. } => entry.lent().map(Event::Active),
             // Taken apart and rebuilt, so that the other kinds need not pass through memory.
             Entry::Rare => match self.rare.pop_front()? {
                 Event::Failed {
@@ -127,7 +166,8 @@ impl Events {
                     cause,
                 }),
                 Event::Connection(cookie, request) => Some(Event::Connection(cookie, request)),
-                Event::Completed(..) | Event::Active(_) => None,
+                Event::Active(message) => Some(Event::Active(message)),
+                Event::Completed(..) => None,
             },
         }
     }
@@ -149,18 +189,9 @@ impl Events {
 
     #[inline(always)]
     pub fn pop_lent(&mut self) -> Option<ActiveMessage> {
-        let &Entry::Active(message @ ActiveMessage { held: None, .. }) =
-            self.entries.get(self.next)?
-        else {
-            return None;
-        };
+        let message = self.entries.get(self.next)?.lent()?;
         self.pass();
-        // With constants, the caller's code has no other case in it.
-        Some(ActiveMessage {
-            held: None,
-            rendezvous: false,
-            ..message
-        })
+        Some(message)
     }
 
     #[inline(always)]
@@ -185,7 +216,7 @@ impl Events {
         count
     }
 
-    /// Drops the failures and connections that `keep` refuses.
+    /// Drops the failures, connections and held messages that `keep` refuses.
     pub fn retain_rare(&mut self, keep: impl Fn(&Event) -> bool) {
         self.entries.drain(..std::mem::take(&mut self.next));
         let mut rare = self.rare.iter();
