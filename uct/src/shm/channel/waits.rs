@@ -24,9 +24,10 @@ const CLAIMS: usize = 4;
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
-/// How often one poll looks for a [partner](crate::shm::partner)'s message: about a microsecond's worth.
-/// Pauses between the looks would make a short all-reduce up to a tenth slower.
-const PARTNER_LOOKS: usize = 192;
+/// How often one poll looks for a [partner](crate::shm::partner)'s message: a few microseconds'
+/// worth, which outlasts the usual lag between ranks. Pauses between the looks would make a short
+/// all-reduce up to a tenth slower.
+const PARTNER_LOOKS: usize = 2048;
 
 /// Those times as numbers of pauses, and how the longer waits have fared.
 pub(super) struct Waits {
