@@ -105,7 +105,10 @@ impl Index {
         tag: u64,
         len: usize,
     ) -> Result<&'a mut Place, Miss> {
-        let slot = self.take_run(places, tag, |run| run.take_slot(len));
+        let slot = self.take_run(places, tag, |run| {
+            let slot = run.first;
+            run.take(len, |_| slot)
+        });
         let slot = slot.ok_or(Miss::Absent)?.ok_or(Miss::TooShort)?;
         slot.of(places).ok_or(Miss::Absent)
     }
@@ -149,19 +152,15 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Removes the oldest, unless it has no room for `len` bytes.
+    /// Removes the oldest and gives it to `end`, unless it has no room for `len` bytes.
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Option<&mut Place> {
-        self.take_slot(len)?.of(self.places)
-    }
-
-    #[inline(always)]
-    fn take_slot(&mut self, len: usize) -> Option<Slot> {
-        let place = self.first.of(self.places)?;
+    pub fn take<T>(&mut self, len: usize, end: impl FnOnce(&mut Place) -> T) -> Option<T> {
+        let (place, successor) = (self.first.of(self.places)?, self.first.of(self.successors)?);
         (place.pattern.bits == self.bits && len <= place.spot.len()).then_some(())?;
-        let next = mem::replace(self.first.of(self.successors)?, Slot::HOLE);
+        let ended = end(place);
+        self.first = mem::replace(successor, Slot::HOLE);
         self.taken += 1;
-        Some(mem::replace(&mut self.first, next))
+        Some(ended)
     }
 }
 

@@ -37,15 +37,16 @@ impl Place {
     /// Ends its receive with a message that fits, and returns the cookie.
     #[inline(always)]
     fn fill(&mut self, bytes: &[u8]) -> u64 {
-        self.spot.take().fill(bytes);
-        self.key = self.key.successor();
-        self.cookie
+        let (mut spot, cookie) = self.end();
+        spot.fill(bytes);
+        cookie
     }
 
     #[inline(always)]
     fn end(&mut self) -> (Spot, u64) {
+        let spot = self.spot.take();
         self.key = self.key.successor();
-        (self.spot.take(), self.cookie)
+        (spot, self.cookie)
     }
 
     /// Makes its receive a request, and returns what the matcher needs of it.
@@ -196,7 +197,7 @@ impl Shelf {
         let count = self.index.take_run(&mut self.places, tag, |run| {
             fill_each::<true>(burst, events, |next_tag, bytes| {
                 (next_tag == tag).then_some(())?;
-                Some(run.take(bytes.len())?.fill(bytes))
+                run.take(bytes.len(), |place| place.fill(bytes))
             })
         });
         self.forget_holes();
