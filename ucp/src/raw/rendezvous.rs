@@ -27,7 +27,7 @@ use super::wire::{self, id};
 const CHUNK: usize = 1 << 20;
 /// Up to this length, the two ends share a run of offers by whole payloads, which halves their
 /// system calls.
-pub(super) const LONGEST_WHOLE: u64 = 256 << 10;
+const LONGEST_WHOLE: u64 = 256 << 10;
 /// What a sender can fetch into its cache while an invitation is on its way.
 const FETCHED_AHEAD: usize = 8 << 10;
 

@@ -10,7 +10,6 @@ use super::held::{Envelope, Place, Source};
 use super::inbound::Target;
 use super::inbox::Letter;
 use super::matcher::Pattern;
-use super::rendezvous::LONGEST_WHOLE;
 use super::request::{Op, Receive, Request, Step};
 use super::wire::{self, id};
 use super::{Event, Held, Outcome, Posted, Probed, RequestId};
@@ -100,10 +99,9 @@ impl Engine {
         if chosen_offer {
             // It ends by an event even if the copy is done at once: UCXX loses an active message
             // whose rendezvous completes within the call.
-            let joins_a_run = core.held[held].len as u64 <= LONGEST_WHOLE
-                && core.requests[key].cursor.memory() == MemoryType::Host;
+            let joins_a_run = core.requests[key].cursor.memory() == MemoryType::Host;
             core.take(held, key);
-            // The next progress call fetches short ones together.
+            // The next progress call fetches those for host memory together.
             match joins_a_run {
                 true => self.rouse(),
                 false => self.settle(),
