@@ -295,6 +295,12 @@ impl<M: Memory> Producer<M> {
         };
     }
 
+    /// Whether no long record has gone since the last idle moment.
+    #[inline(always)]
+    pub fn is_at_rest(&self) -> bool {
+        self.burst < LONG
+    }
+
     /// Whether [`prepare`](Self::prepare) has work.
     #[inline(always)]
     pub fn is_unprepared(&self) -> bool {
