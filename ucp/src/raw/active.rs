@@ -3,14 +3,14 @@
 use ucs::{Status, slab::Key};
 use uct::{Burst, Caps, Flow};
 
+use super::direct::LONGEST_KEY;
 use super::engine::{Core, Engine};
 use super::held::{Envelope, Place, Source};
 use super::inbound::Target;
 use super::{ActiveFlags, ActiveMessage, EndpointId, Event, Held, Iov, wire};
 
 /// The longest header of an active message. With any protocol header, it arrives whole.
-pub const MAX_ACTIVE_HEADER: usize =
-    uct::Attr::MIN_WHOLE - size_of::<wire::Offer>() - u8::MAX as usize;
+pub const MAX_ACTIVE_HEADER: usize = uct::Attr::MIN_WHOLE - size_of::<wire::Offer>() - LONGEST_KEY;
 
 /// The word of an active message.
 #[inline]
@@ -18,8 +18,13 @@ pub(super) fn word(id: u16, flags: ActiveFlags, header_len: usize) -> u64 {
     u64::from(id) | u64::from(flags.bits()) << 16 | (header_len as u64) << 32
 }
 
+#[inline(always)]
+fn header_len(word: u64) -> usize {
+    (word >> 32) as usize
+}
+
 fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Status> {
-    let parts = bytes.split_at_checked((word >> 32) as usize);
+    let parts = bytes.split_at_checked(header_len(word));
     parts
         .filter(|(header, _)| header.len() <= MAX_ACTIVE_HEADER)
         .ok_or(Status::Protocol)
@@ -28,7 +33,7 @@ fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Status> {
 /// The message whose header and payload are these `bytes`, which [`split_header`] has accepted.
 #[inline(always)]
 pub(super) fn lent(from: Key, word: u64, bytes: Iov) -> ActiveMessage {
-    let len = (word >> 32) as usize;
+    let len = header_len(word);
     let payload = Iov {
         address: bytes.address + len,
         len: bytes.len - len,

@@ -61,7 +61,7 @@ impl Core {
             .domain
             .export(address, len, &mut self.memory_key)
             .ok()?;
-        Some(iface.code)
+        (self.memory_key.len() <= LONGEST_KEY).then_some(iface.code)
     }
 }
 

@@ -68,13 +68,18 @@ impl Events {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, event: Event) {
+    fn entries_with_room(&mut self) -> &mut Vec<Entry> {
         if self.entries.len() == self.entries.capacity() {
             self.make_room();
         }
+        &mut self.entries
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, event: Event) {
         match event {
             Event::Completed(cookie, Outcome { result, len, word }) => {
-                self.entries.push(Entry::Completed {
+                self.entries_with_room().push(Entry::Completed {
                     cookie,
                     len,
                     word,
@@ -83,7 +88,7 @@ impl Events {
             }
             rare => {
                 self.rare.push_back(rare);
-                self.entries.push(Entry::Rare);
+                self.entries_with_room().push(Entry::Rare);
             }
         }
     }
@@ -91,10 +96,7 @@ impl Events {
     /// Queues a well-formed active message, whose bytes stay in place.
     #[inline(always)]
     pub fn lend(&mut self, from: Key, word: u64, bytes: &[u8]) {
-        if self.entries.len() == self.entries.capacity() {
-            self.make_room();
-        }
-        self.entries.push(Entry::Lent {
+        self.entries_with_room().push(Entry::Lent {
             len: bytes.len() as u32,
             from,
             word,

@@ -292,22 +292,20 @@ impl Engine {
             .lane_for(from, offer.transport, memory)
             .ok_or(Status::Unreachable);
         let mut result = lane.map(drop);
+        let mut remote_key = std::mem::take(&mut self.core.memory_key);
+        self.core.held[held].bytes().clone_into(&mut remote_key);
         while let (Ok(lane), Ok(())) = (lane, result)
             && let Some(taken) = Offered::new(offer)
                 .claim(&self.core.endpoints[from].their_board)
                 .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
         {
             let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
-            let mut remote_key = std::mem::take(&mut self.core.memory_key);
-            self.core.held[held].bytes().clone_into(&mut remote_key);
             let way = Direction::Get;
-            let sent = self.copy_range(from, lane, key, way, offer.address, range, &remote_key);
-            self.core.memory_key = remote_key;
-            match sent {
+            match self.copy_range(from, lane, key, way, offer.address, range, &remote_key) {
                 // Only a lane that copies at once can share, so this was all of it.
                 Ok(Sent::Queued) => {
                     self.core.requests[key].step = Step::Copying;
-                    return;
+                    break;
                 }
                 sent => result = sent.map(drop),
             }
@@ -315,8 +313,10 @@ impl Engine {
                 break;
             }
         }
-        self.core
-            .conclude(held, |offered| offered.read = Some(result));
+        self.core.memory_key = remote_key;
+        if self.core.requests[key].step != Step::Copying {
+            (self.core).conclude(held, |offered| offered.read = Some(result));
+        }
     }
 
     /// Writes what the receiver has not taken of a send's payload.

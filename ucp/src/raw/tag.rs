@@ -17,7 +17,7 @@ use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 /// The requests in one `MATCHED`, which then fills a cache line.
 const MATCHED_AT_ONCE: usize = 7;
 /// Longer messages arrive sooner one by one, as each is copied while the next is being written.
-const LONGEST_IN_BURST: usize = 1100;
+const LONGEST_MATCHED_TOGETHER: usize = 1100;
 
 impl Engine {
     /// Shelves a receive, if it is a plain one and no message waits.
@@ -192,7 +192,7 @@ impl Core {
     /// Completes receives on the shelf with the first messages of a burst, and returns how many.
     #[inline(always)]
     pub fn tags_arrived(&mut self, burst: Burst<'_>) -> (usize, Flow) {
-        if !self.receives.is_empty() || burst.message_len() > LONGEST_IN_BURST {
+        if !self.receives.is_empty() || burst.message_len() > LONGEST_MATCHED_TOGETHER {
             return (0, Flow::Continue);
         }
         match self.shelf.deliver_burst(burst, &mut self.events) {

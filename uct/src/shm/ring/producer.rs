@@ -199,7 +199,13 @@ impl<M: Memory> Producer<M> {
     /// processors from Zen 4 on get the longest ones, and do as well by themselves in a row of those.
     #[inline(always)]
     fn is_plain(&self, len: usize) -> bool {
-        self.distance.is_near() || len > M::MAX_BYTES && self.is_cutting
+        self.distance.is_near() || self.is_long_cut(len)
+    }
+
+    /// Whether a record of this length is a piece of a message, and of the longest kind.
+    #[inline(always)]
+    fn is_long_cut(&self, len: usize) -> bool {
+        len > M::MAX_BYTES && self.is_cutting
     }
 
     #[inline(always)]
@@ -246,7 +252,7 @@ impl<M: Memory> Producer<M> {
         }
         // That string instruction overwrites the reader's lines without fetching them, so a cut
         // message needs none prepared either.
-        if is_string && len > M::MAX_BYTES && self.is_cutting {
+        if is_string && self.is_long_cut(len) {
             self.burst = 0;
         } else if len > 2 * INLINE && is_in_a_run && !is_string {
             self.fetch_ahead(end - at);
