@@ -1,5 +1,5 @@
 //! The shared word through which the two ends of a rendezvous decide, without waiting for each
-//! other, who copies which chunk and whether a cancel came in time.
+//! other, who copies which chunk, who ends last, and whether a cancel came in time.
 //!
 //! The receiver takes chunks from the front and the sender from the back. The receiver commits
 //! after its last read, so a read that overlapped the sender's withdrawal never counts.
@@ -7,14 +7,57 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use uct::Board;
+
 const COUNT_BITS: u32 = 19;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
-const COMMITTED: u64 = 1 << (2 * COUNT_BITS);
-const SERIAL_SHIFT: u32 = 2 * COUNT_BITS + 1;
+/// The sender has taken chunks, and has not written them all.
+const WRITING: u64 = 1 << (2 * COUNT_BITS);
+/// The sender may take no more, and must report the end of its writes.
+const SEALED: u64 = WRITING << 1;
+/// The receiver has read all the chunks that the sender has not taken.
+const COMMITTED: u64 = SEALED << 1;
+const SERIAL_SHIFT: u32 = COMMITTED.ilog2() + 1;
 
 /// Serial numbers run from 1 to this. A free word holds 0.
-pub(super) const MAX_SERIAL: u32 = (1 << (64 - SERIAL_SHIFT)) - 1;
+const MAX_SERIAL: u32 = (1 << (64 - SERIAL_SHIFT)) - 1;
 pub(super) const MAX_CHUNKS: usize = COUNT_MASK as usize;
+const PAGE: usize = 4096;
+
+/// The sender's side of a link's board.
+#[derive(Default)]
+pub(super) struct Claims {
+    pub board: Option<Board>,
+    free: Vec<u16>,
+    used: usize,
+    serial: u32,
+}
+
+impl Claims {
+    pub fn open(&mut self, chunks: u32) -> Option<(u16, u32)> {
+        let slots = self.board.as_ref()?.ours().len();
+        let slot = self.free.pop().or_else(|| {
+            self.used += usize::from(self.used <= slots);
+            (self.used <= slots).then(|| (self.used - 1) as u16)
+        })?;
+        self.serial = self.serial % MAX_SERIAL + 1;
+        self.view((slot, self.serial))?.open(chunks);
+        Some((slot, self.serial))
+    }
+
+    pub fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
+        Some(Claim {
+            word: self.board.as_ref()?.ours().get(usize::from(slot))?,
+            serial,
+        })
+    }
+
+    /// Frees a slot. Returns false if the receiver had committed.
+    pub fn withdraw(&mut self, claim: (u16, u32)) -> bool {
+        self.free.push(claim.0);
+        self.view(claim).is_none_or(Claim::withdraw)
+    }
+}
 
 /// One offer's view of its word.
 #[derive(Clone, Copy)]
@@ -31,86 +74,103 @@ pub(super) struct Taken {
     pub is_last: bool,
 }
 
-impl Taken {
-    fn of(chunks: Range<u32>, untaken: Range<u32>) -> Self {
-        let is_last = chunks == untaken;
-        Self { chunks, is_last }
-    }
+/// How far the receiver had got when the sender ended its writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reader {
+    /// It has yet to look at the word again, and will then see that.
+    Busy,
+    /// It has given up, and waits until its buffer is left alone.
+    Stopped,
+    Done,
+}
+
+fn untaken(word: u64) -> Range<u32> {
+    (word >> COUNT_BITS & COUNT_MASK) as u32..(word & COUNT_MASK) as u32
 }
 
 impl Claim<'_> {
     /// Sender: starts the offer. The message that announces it publishes this store.
-    pub fn open(self, chunks: u32) {
+    fn open(self, chunks: u32) {
         let word = u64::from(self.serial) << SERIAL_SHIFT | u64::from(chunks);
         self.word.store(word, Ordering::Relaxed);
     }
 
-    /// Changes the untaken chunks, unless the offer is gone or `change` declines. Returns the old.
-    fn update(self, change: impl Fn(Range<u32>) -> Option<Range<u32>>) -> Option<Range<u32>> {
-        let untaken =
-            |word: u64| (word >> COUNT_BITS & COUNT_MASK) as u32..(word & COUNT_MASK) as u32;
-        let next = |word: u64| {
-            let new = change(untaken(word)).filter(|_| self.stands(word))?;
-            Some(word & !(COMMITTED - 1) | u64::from(new.start) << COUNT_BITS | u64::from(new.end))
-        };
-        self.exchange(next).map(untaken)
-    }
-
-    /// Replaces the word unless `next` declines, and returns the old one. It starts by writing, as
-    /// after a load the cache line would have to cross a second time.
+    /// Replaces the word unless the offer is gone or `next` declines, and returns the old one. It
+    /// starts by writing, as after a load the cache line would have to cross a second time.
     fn exchange(self, next: impl Fn(u64) -> Option<u64>) -> Option<u64> {
         let (mut expected, mut new) = (0, 0);
         loop {
+            // The release orders our copies before the other end's acquire, here or in `withdraw`.
             match (self.word).compare_exchange(expected, new, Ordering::AcqRel, Ordering::Acquire) {
                 Ok(old) => return (old != 0).then_some(old),
+                Err(found) if found >> SERIAL_SHIFT != u64::from(self.serial) => return None,
                 Err(found) => (expected, new) = (found, next(found)?),
             }
         }
     }
 
-    fn stands(self, word: u64) -> bool {
-        word >> SERIAL_SHIFT == u64::from(self.serial)
-    }
-
     /// Receiver: takes up to `count` of the first untaken chunks.
     pub fn take_front(self, count: u32) -> Option<Taken> {
-        let cut = |it: &Range<u32>| it.start.saturating_add(count).min(it.end);
-        let old = self.update(|it| (!it.is_empty()).then(|| cut(&it)..it.end))?;
-        Some(Taken::of(old.start..cut(&old), old))
+        let share = |word| count.min(untaken(word).len() as u32);
+        let next = |word| (share(word) > 0).then(|| word + (u64::from(share(word)) << COUNT_BITS));
+        let old = self.exchange(next)?;
+        let Range { start, end } = untaken(old);
+        let chunks = start..start + share(old);
+        let is_last = chunks.end == end;
+        Some(Taken { chunks, is_last })
     }
 
     /// Sender: takes up to `count` of the last untaken chunks.
     pub fn take_back(self, count: u32) -> Option<Taken> {
-        let cut = |it: &Range<u32>| it.end.saturating_sub(count).max(it.start);
-        let old = self.update(|it| (!it.is_empty()).then(|| it.start..cut(&it)))?;
-        Some(Taken::of(cut(&old)..old.end, old))
+        let share = |word| count.min(untaken(word).len() as u32);
+        let may = |word| share(word) > 0 && word & SEALED == 0;
+        let old =
+            self.exchange(|word| may(word).then(|| (word | WRITING) - u64::from(share(word))))?;
+        let Range { start, end } = untaken(old);
+        let chunks = end - share(old)..end;
+        let is_last = chunks.start == start;
+        Some(Taken { chunks, is_last })
     }
 
-    /// Receiver: lets the sender take no more, and returns the first chunk that it took.
-    pub fn seal(self) -> Option<u32> {
-        Some(self.update(|it| Some(it.end..it.end))?.end)
+    /// Sender: declares all that it took written.
+    pub fn end_writes(self) -> Reader {
+        match self.exchange(|word| Some(word & !WRITING)) {
+            Some(old) if old & COMMITTED != 0 => Reader::Done,
+            Some(old) if old & SEALED == 0 => Reader::Busy,
+            _ => Reader::Stopped,
+        }
     }
 
-    /// Receiver: declares the payload received, unless the offer was withdrawn.
+    /// Sets flags, and returns whether the sender is writing.
+    fn mark(self, flags: u64) -> Option<bool> {
+        Some(self.exchange(|word| Some(word | flags))? & WRITING != 0)
+    }
+
+    /// Receiver: lets the sender take no more, and returns whether it is writing.
+    pub fn seal(self) -> bool {
+        self.mark(SEALED) == Some(true)
+    }
+
+    /// Receiver: declares its reads done, unless the offer was withdrawn. Returns whether that
+    /// completes the payload.
     pub fn commit(self) -> bool {
-        // The release orders our reads of the payload before the acquire in `withdraw`.
-        let next = |word| self.stands(word).then_some(word | COMMITTED);
-        self.exchange(next).is_some()
+        self.mark(SEALED | COMMITTED) == Some(false)
     }
 
-    /// Sender: ends the offer. Returns false if the receiver had committed.
-    pub fn withdraw(self) -> bool {
-        self.word.swap(0, Ordering::AcqRel) & COMMITTED == 0
+    /// Sender: ends the offer. Returns false if the receiver has all of the payload.
+    fn withdraw(self) -> bool {
+        self.word.swap(0, Ordering::AcqRel) & (COMMITTED | WRITING) != COMMITTED
     }
 }
 
 /// The bytes of some of the chunks of a payload. Chunks are whole pages, so the last may be empty.
+/// The first has a page more than its share, as the sender starts later by about that much.
 pub(super) fn bytes_of(len: usize, chunks: u32, taken: Range<u32>) -> Range<usize> {
-    let size = len
-        .div_ceil(chunks.max(1) as usize)
-        .div_ceil(4096)
-        .saturating_mul(4096);
-    let at = |chunk: u32| size.saturating_mul(chunk as usize).min(len);
+    let size = (len.div_ceil(chunks.max(1) as usize).div_ceil(PAGE)).saturating_mul(PAGE);
+    let at = |chunk: u32| match chunk {
+        0 => 0,
+        _ => (size.saturating_mul(chunk as usize).saturating_add(PAGE)).min(len),
+    };
     at(taken.start)..at(taken.end)
 }
 
@@ -141,7 +201,7 @@ mod tests {
         });
         let (front, mut back): (Vec<u32>, Vec<u32>) = (front, back);
         back.sort_unstable();
-        assert_eq!(claim.seal(), Some(front.len() as u32));
+        assert_eq!(claim.seal(), !back.is_empty());
         assert!(front.into_iter().chain(back).eq(0..50_000));
     }
 
@@ -163,10 +223,34 @@ mod tests {
         new.open(1);
         assert_eq!(
             (old.take_front(1), old.seal(), old.commit()),
-            (None, None, false)
+            (None, false, false)
         );
         assert!(new.commit() && !new.withdraw());
         assert_eq!((new.take_back(1), new.commit()), (None, false));
+    }
+
+    #[test]
+    fn the_end_that_is_last_learns_so() {
+        let (word, serial) = (&AtomicU64::new(0), 1);
+        let claim = Claim { word, serial };
+        let share = || {
+            claim.open(3);
+            assert!(claim.take_front(1).is_some() && claim.take_back(1).is_some());
+        };
+        share();
+        assert_eq!(claim.end_writes(), Reader::Busy);
+        assert!(claim.commit() && !claim.withdraw());
+        share();
+        assert!(!claim.commit());
+        assert_eq!(claim.end_writes(), Reader::Done);
+        assert!(!claim.withdraw());
+        share();
+        assert!(claim.seal() && claim.take_back(1).is_none());
+        assert_eq!(claim.end_writes(), Reader::Stopped);
+        assert!(!claim.seal() && claim.withdraw());
+        // A write that fails is never declared.
+        share();
+        assert!(!claim.commit() && claim.withdraw());
     }
 
     #[test]

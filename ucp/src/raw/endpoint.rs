@@ -10,12 +10,12 @@ use ucs::{Error, Status, slab::Key};
 use uct::{Board, IfaceId, Link, SharedMemory};
 use zerocopy::IntoBytes;
 
+use super::claim::Claims;
 use super::engine::{Chore, Core, Engine};
 use super::flush::Waits;
 use super::inbound::Inbound;
 use super::outbound::{Controls, Outgoing};
 use super::rails::{Landing, Rail};
-use super::rendezvous::Claims;
 use super::request::Step;
 use super::select::Plan;
 use super::stream::Stream;
@@ -264,7 +264,7 @@ impl Core {
         if request != 0 {
             let ack = wire::Ack {
                 value: result.unwrap_or(0),
-                status: wire::encode(result.map(drop)),
+                ..wire::Ack::new(result.map(drop))
             };
             self.tell(key, wire::id::ACK, request, &[ack.as_bytes()]);
         }

@@ -32,7 +32,8 @@ use super::shelf::Shelf;
 use super::sockets::Sockets;
 use super::stage::Stage;
 use super::timers::Timer;
-use super::{ActiveMessage, Context, Event, Outcome, wire};
+use super::wire::{self, id};
+use super::{ActiveMessage, Context, Event, Outcome};
 
 /// The bytes that may be sent between two progress calls. It bounds the time of one call, and how
 /// far a sender can run before it hears that it is throttled.
@@ -88,7 +89,7 @@ pub(super) enum Chore {
     Redial(u64, usize),
     /// Accept a client on its socket, as the link on this transport has failed.
     Stay(Key, &'static str, Status),
-    /// Tell this endpoint's peer that its synchronous send has been received.
+    /// Tell this endpoint's peer that its synchronous or offered send has been received.
     Confirm(Key, u64),
     /// Fetch a matched offer.
     Fetch(Key),
@@ -97,7 +98,7 @@ pub(super) enum Chore {
     /// Deal this send's payload out to the rails.
     Stripe(Key),
     /// Write part of this send's payload to its receiver, whose key is in the buffer.
-    Help(Key, wire::Help, Buffer),
+    Help(Key, wire::Help, Option<Buffer>),
     Cancel(Key, Status),
     /// Wait for the device's copy out of this endpoint's stage.
     Store(Key),
@@ -304,12 +305,8 @@ impl Engine {
     #[inline(never)]
     fn catch_up(&mut self) -> usize {
         // This is often all there is, and two programs are waiting for it.
-        if let Some(&Chore::Confirm(endpoint, request)) = self.core.chores.front() {
-            self.core.chores.pop_front();
-            self.confirm(endpoint, request);
-            if !self.core.is_behind() && !self.core.unpushed {
-                return 1;
-            }
+        if self.confirm_next() && !self.core.is_behind() && !self.core.unpushed {
+            return 1;
         }
         // More offers are likely behind one that leaves receives posted, and they move faster together.
         if matches!(self.core.chores.front(), Some(Chore::Fetch(_)))
@@ -322,6 +319,17 @@ impl Engine {
         self.fire_timers();
         self.advance();
         usize::from(self.core.budget != BUDGET)
+    }
+
+    /// Does the next chore if it is a confirmation, and returns whether it was.
+    #[inline(always)]
+    pub(super) fn confirm_next(&mut self) -> bool {
+        let Some(&Chore::Confirm(endpoint, request)) = self.core.chores.front() else {
+            return false;
+        };
+        self.core.chores.pop_front();
+        self.say(endpoint, id::MATCHED, request, [&[]; 2]);
+        true
     }
 
     #[inline(never)]
@@ -389,13 +397,13 @@ impl Engine {
             }
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
-            Chore::Confirm(endpoint, request) => self.confirm(endpoint, request),
+            Chore::Confirm(endpoint, request) => self.say(endpoint, id::MATCHED, request, [&[]; 2]),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Filled(endpoint) => self.core.stream_filled(endpoint),
             Chore::Stripe(request) => self.stripe(request),
             Chore::Help(request, help, key) => {
-                self.help(request, help, &key);
-                self.core.pool.put(key);
+                self.help(request, help, key.as_deref().unwrap_or_default());
+                key.into_iter().for_each(|key| self.core.pool.put(key));
             }
             Chore::Cancel(request, status) => self.abandon(request, status, true),
             Chore::Store(endpoint) => self.core.finish_store(endpoint),

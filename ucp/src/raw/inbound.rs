@@ -214,7 +214,7 @@ impl Core {
         Ok(Flow::Continue)
     }
 
-    fn acknowledged(&mut self, from: Key, request: u64, ack: wire::Ack) {
+    pub fn acknowledged(&mut self, from: Key, request: u64, ack: wire::Ack) {
         let Some((key, request)) = self.named(from, request) else {
             return;
         };

@@ -4,7 +4,7 @@
 //! them all, from any datatype and memory type.
 
 use ucs::{Status, slab::Key};
-use uct::{Scope, Sent};
+use uct::{Iface, Link, Scope, Sent};
 
 use super::cursor::Cursor;
 use super::endpoint::{Endpoint, Links, Phase, Route};
@@ -127,11 +127,30 @@ impl Endpoint {
         });
     }
 
+    fn is_about_to_offer(&self) -> bool {
+        (self.outgoing.as_ref()).is_some_and(|it| wire::id::is_offer(it.id))
+    }
+
     fn has_output(&self) -> bool {
         self.outgoing.is_some()
             || !(self.controls.is_empty() && self.replies.is_empty() && self.queue.is_empty())
             || !self.stream.sends.is_empty()
             || self.phase == Phase::Joining
+    }
+}
+
+/// Sends a message that is too short to be cut.
+#[inline(always)]
+pub(super) fn send_whole(
+    iface: &mut dyn Iface,
+    link: Link,
+    id: u8,
+    word: u64,
+    parts: [&[u8]; 2],
+) -> Result<Sent, Status> {
+    match parts {
+        [[], bytes] => iface.send_short(link, id, word, bytes),
+        [header, payload] => Ok(iface.send(link, id, word, header, payload)?.0),
     }
 }
 
@@ -149,11 +168,34 @@ impl From<Status> for Stop {
 }
 
 impl Engine {
-    /// Queues a request behind the endpoint's earlier ones, and sends what can be sent.
-    pub(super) fn submit(&mut self, endpoint: Key, request: Request, duties: Duty) -> Posted {
-        let key = self.core.enlist(endpoint, request, duties);
-        self.core.enqueue(endpoint, key);
-        self.launch(key, |_| {})
+    /// Queues a send behind the endpoint's earlier requests, or begins it if there are none.
+    #[inline(always)]
+    pub(super) fn submit_send(&mut self, to: Key, key: Key) {
+        let Some(route) = (self.core.clear_route(to)).filter(|_| self.core.budget > 0) else {
+            return self.core.enqueue(to, key);
+        };
+        self.core.requests[key].step = Step::Sending;
+        self.begin_send(to, key);
+        // The pump meets any obstacle again, and deals with it.
+        let is_offer = self.core.endpoints[to].is_about_to_offer();
+        if !is_offer || self.send_outgoing(to, route).is_err() {
+            self.core.stir(to);
+        }
+    }
+
+    /// Sends a control message at once if it can, as the peer is waiting for it.
+    #[inline]
+    pub(super) fn say(&mut self, to: Key, id: u8, word: u64, parts: [&[u8]; 2]) {
+        let send =
+            |route: Route| send_whole(&mut self.net[route.iface], route.link, id, word, parts);
+        match self.core.clear_route(to).map(send) {
+            Some(Ok(Sent::Done)) => {}
+            Some(Ok(Sent::Queued)) => self.core.unpushed = true,
+            _ => {
+                self.core.tell(to, id, word, &parts);
+                self.send_controls_now(to);
+            }
+        }
     }
 
     /// Starts a message of any length straight from the call, if nothing is ahead of it and there is
@@ -167,9 +209,8 @@ impl Engine {
         cookie: u64,
         op: impl FnOnce() -> Op,
     ) -> Option<Posted> {
-        let endpoint = self.core.endpoints.get(to)?;
-        let is_clear = endpoint.inline_below > 0 && self.core.budget > 0;
-        let (route, bytes) = (endpoint.route.filter(|_| is_clear)?, cursor.whole()?);
+        let route = (self.core.clear_route(to)).filter(|_| self.core.budget > 0)?;
+        let bytes = cursor.whole()?;
         let result = self.net[route.iface].send(route.link, id, word, header, bytes);
         let (sent, taken) = result.ok().filter(|&(sent, _)| sent != Sent::Busy)?;
         self.core.budget -= (taken + MESSAGE_WEIGHT) as isize;
@@ -310,12 +351,12 @@ impl Engine {
     }
 
     /// Sends the control messages ahead of a long copy, which the peer would otherwise sit out.
-    pub(super) fn send_controls_now(&mut self, key: Key) {
+    fn send_controls_now(&mut self, key: Key) {
         if let Some(route) = self
             .core
             .endpoints
             .get(key)
-            .filter(|endpoint| endpoint.phase != Phase::Joining)
+            .filter(|endpoint| endpoint.phase == Phase::Open)
             .and_then(|endpoint| endpoint.route)
         {
             // What does not go now goes with the next pump, which also sees any error.
@@ -489,6 +530,12 @@ impl Engine {
 }
 
 impl Core {
+    /// The link of an endpoint that has nothing waiting to be sent.
+    #[inline(always)]
+    fn clear_route(&self, to: Key) -> Option<Route> {
+        (self.endpoints.get(to)).and_then(|it| it.route.filter(|_| it.inline_below > 0))
+    }
+
     pub fn enqueue(&mut self, endpoint: Key, request: Key) {
         self.endpoints[endpoint].queue.push_back(request);
         self.stir(endpoint);

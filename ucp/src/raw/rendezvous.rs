@@ -2,10 +2,10 @@
 //!
 //! | The receiver | Then | The sender completes on |
 //! |---|---|---|
-//! | reads it over a one-sided lane | `ACK` | the `ACK` |
-//! | reads from the front and sends `HELP`, so the sender writes from the back | `HELPED`, `ACK` | the `ACK` |
+//! | reads it over a one-sided lane | `MATCHED` | the `MATCHED` |
+//! | sends `HELP` and reads from the front, while the sender writes from the back | `MATCHED` or `HELPED`, from the end that is last | that message |
 //! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
-//! | reads it through network cards, as [`rails`](super::rails) describes | `ACK` | the `ACK` |
+//! | reads it through network cards, as [`rails`](super::rails) describes | `MATCHED` | the `MATCHED` |
 //! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
@@ -14,7 +14,7 @@ use uct::hints::{LINE, prefetch};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
-use super::claim::{Claim, MAX_CHUNKS, MAX_SERIAL, Taken, bytes_of};
+use super::claim::{Claim, MAX_CHUNKS, Reader, Taken, bytes_of};
 use super::direct::Direction;
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
@@ -30,41 +30,6 @@ const CHUNK: usize = 1 << 20;
 const LONGEST_WHOLE: u64 = 256 << 10;
 /// What a sender can fetch into its cache while an invitation is on its way.
 const FETCHED_AHEAD: usize = 8 << 10;
-
-/// The sender's side of a link's board.
-#[derive(Default)]
-pub(super) struct Claims {
-    pub board: Option<Board>,
-    free: Vec<u16>,
-    used: usize,
-    serial: u32,
-}
-
-impl Claims {
-    fn open(&mut self, chunks: u32) -> Option<(u16, u32)> {
-        let slots = self.board.as_ref()?.ours().len();
-        let slot = self.free.pop().or_else(|| {
-            self.used += usize::from(self.used <= slots);
-            (self.used <= slots).then(|| (self.used - 1) as u16)
-        })?;
-        self.serial = self.serial % MAX_SERIAL + 1;
-        self.view((slot, self.serial))?.open(chunks);
-        Some((slot, self.serial))
-    }
-
-    fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
-        Some(Claim {
-            word: self.board.as_ref()?.ours().get(usize::from(slot))?,
-            serial,
-        })
-    }
-
-    /// Frees a slot. Returns false if the receiver had committed.
-    pub fn withdraw(&mut self, claim: (u16, u32)) -> bool {
-        self.free.push(claim.0);
-        self.view(claim).is_none_or(Claim::withdraw)
-    }
-}
 
 /// An offer at its receiver.
 pub(super) struct Offered {
@@ -110,12 +75,7 @@ impl Offered {
 
     /// Lets the sender start no more writes, and says whether one may be under way.
     fn seal(&self, board: &Option<Board>) -> bool {
-        let took_some = || {
-            self.claim(board)
-                .and_then(Claim::seal)
-                .is_some_and(|first| first < self.offer.chunks)
-        };
-        self.invited && self.written.is_none() && took_some()
+        self.invited && self.written.is_none() && self.claim(board).is_some_and(Claim::seal)
     }
 }
 
@@ -205,6 +165,7 @@ impl Engine {
         }
         for (held, whole) in reads.drain(..) {
             self.read_offer(held, whole);
+            self.confirm_next();
         }
         self.core.reads = reads;
     }
@@ -261,8 +222,12 @@ impl Engine {
                 whole: whole.into(),
             };
             let memory_key = std::mem::take(&mut self.core.memory_key);
-            let header = [help.as_bytes(), &memory_key];
-            self.core.tell(from, id::HELP, offer.request, &header);
+            self.say(
+                from,
+                id::HELP,
+                offer.request,
+                [help.as_bytes(), &memory_key],
+            );
             self.core.memory_key = memory_key;
             if let Some((_, offered)) = self.core.offered(held) {
                 (offered.invited, offered.alone) = (true, alone);
@@ -285,7 +250,6 @@ impl Engine {
         else {
             return;
         };
-        self.send_controls_now(from);
         // An earlier read may have cost us the lane.
         let lane = self
             .core
@@ -314,7 +278,7 @@ impl Engine {
             }
         }
         self.core.memory_key = remote_key;
-        if self.core.requests[key].step != Step::Copying {
+        if !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
             (self.core).conclude(held, |offered| offered.read = Some(result));
         }
     }
@@ -363,9 +327,17 @@ impl Engine {
                 break;
             }
         }
-        if let Some(result) = result {
-            self.core.wrote(key, result, alone);
-            self.send_controls_now(to);
+        let Some(result) = result else { return };
+        let claim = || self.core.endpoints.get(to)?.claims.view(claim?);
+        let reader = match result.ok().and_then(|()| claim()).map(Claim::end_writes) {
+            Some(_) if alone => Reader::Done,
+            Some(Reader::Busy) => return,
+            found => found.unwrap_or(Reader::Stopped),
+        };
+        let report = wire::Ack::new(result);
+        self.say(to, id::HELPED, key.to_bits(), [&[], report.as_bytes()]);
+        if reader == Reader::Done {
+            self.core.acknowledged(to, key.to_bits(), report);
         }
     }
 }
@@ -448,11 +420,7 @@ impl Core {
         };
         record(offered);
         // Whatever the peer says, our own copy ends first. That comes here again.
-        if self
-            .requests
-            .get(key)
-            .is_some_and(|it| it.step == Step::Copying)
-        {
+        if (self.requests.get(key)).is_some_and(Request::is_copying) {
             return;
         }
         let board = &endpoint.their_board;
@@ -460,38 +428,36 @@ impl Core {
             self.discard(held);
             return self.unmatch(key);
         }
-        let result = match (offered.alone, offered.read, offered.written) {
-            (true, _, Some(written)) => written,
-            (false, Some(read), written) if !offered.seal(board) => {
-                read.and(written.unwrap_or(Ok(())))
+        let wire::Offer { request, len, .. } = offered.offer;
+        let result = match (offered.read, offered.written) {
+            (_, Some(written)) if offered.alone => written,
+            (Some(read), Some(written)) => read.and(written),
+            (Some(Ok(())), None) if offered.claim(board).is_some_and(Claim::commit) => {
+                self.chores.push_back(Chore::Confirm(from, request));
+                Ok(())
             }
+            (Some(Err(cause)), None) if !offered.seal(board) => Err(cause),
+            // A `HELPED` or a `RETRACT` is to come.
             _ => return,
         };
-        let (wire::Offer { request, len, .. }, alone) = (offered.offer, offered.alone);
         if result.is_err() {
-            self.pull(held);
-        } else if alone || offered.claim(board).is_some_and(Claim::commit) {
-            self.answer(from, if alone { 0 } else { request }, Ok(0));
-            self.discard(held);
-            if let Some(request) = self.requests.get_mut(key) {
-                request.outcome.len = len as usize;
-            }
-            self.finish(key, Ok(()));
+            return self.pull(held);
         }
-        // Otherwise the offer was withdrawn, and its RETRACT is on the way.
+        self.discard(held);
+        if let Some(request) = self.requests.get_mut(key) {
+            request.outcome.len = len as usize;
+        }
+        self.finish(key, Ok(()));
     }
 
-    /// The sender has stopped writing.
-    fn wrote(&mut self, key: Key, result: Result<(), Status>, alone: bool) {
+    /// A device has ended the write of all of a send's payload.
+    fn wrote(&mut self, key: Key, result: Result<(), Status>) {
         let Some(to) = self.requests[key].endpoint else {
             return;
         };
-        let ack = wire::Ack {
-            value: 0,
-            status: wire::encode(result),
-        };
-        self.tell(to, id::HELPED, key.to_bits(), &[ack.as_bytes()]);
-        if alone && result.is_ok() {
+        let report = wire::Ack::new(result);
+        self.tell(to, id::HELPED, key.to_bits(), &[report.as_bytes()]);
+        if result.is_ok() {
             self.finish(key, Ok(()));
         }
     }
@@ -521,7 +487,7 @@ impl Core {
                 self.discard(held);
                 self.finish(key, result);
             }
-            (Op::Send(_), Ok(())) => self.wrote(key, result, true),
+            (Op::Send(_), Ok(())) => self.wrote(key, result),
             (Op::Access(_), Ok(())) => self.access_copied(key, result),
             _ => self.finish(key, result),
         }
@@ -583,8 +549,10 @@ impl Core {
     pub fn help_wanted(&mut self, by: Key, request: u64, bytes: &[u8]) -> Result<(), Status> {
         let (help, remote_key) = wire::split(bytes)?;
         if let Some((key, _)) = self.named(by, request) {
-            let mut copy = self.pool.get(remote_key.len())?;
-            copy.copy_from_slice(remote_key);
+            let mut copy = None;
+            if !remote_key.is_empty() {
+                (copy.insert(self.pool.get(remote_key.len())?)).copy_from_slice(remote_key);
+            }
             self.chores.push_back(Chore::Help(key, help, copy));
         }
         Ok(())

@@ -178,6 +178,10 @@ impl Request {
             && self.owned.is_none()
     }
 
+    pub fn is_copying(&self) -> bool {
+        self.step == Step::Copying
+    }
+
     #[inline]
     pub fn note(&mut self, result: Result<(), Status>) {
         self.outcome.result = self.outcome.result.and(result);

@@ -7,10 +7,9 @@ use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
-use super::endpoint::Route;
 use super::engine::Engine;
 use super::flush::Duty;
-use super::outbound::MESSAGE_WEIGHT;
+use super::outbound::{MESSAGE_WEIGHT, send_whole};
 use super::request::{Op, Outbound, Request, Step};
 use super::select::Protocol;
 use super::wire::{self, id};
@@ -82,13 +81,7 @@ impl Engine {
         let route = endpoint.route?;
         // Even if it finds no room, which spares a register.
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
-        let iface = &mut self.net[route.iface];
-        let sent = match header.is_empty() {
-            true => iface.send_short(route.link, id, word, payload),
-            false => iface
-                .send(route.link, id, word, header, payload)
-                .map(|sent| sent.0),
-        };
+        let sent = send_whole(&mut self.net[route.iface], route.link, id, word, parts);
         if sent == Ok(Sent::Done) && !self.core.armed {
             self.core.counters.short_sends += 1;
             return Some(Sent::Done);
@@ -164,18 +157,6 @@ impl Engine {
             return Posted::Pending(RequestId(key));
         }
         self.post_send(to, send(), &[], cursor.moved(), cookie)
-    }
-
-    /// Tells a peer that its synchronous send has been received, past the queues if they are empty.
-    #[inline]
-    pub(super) fn confirm(&mut self, to: Key, request: u64) {
-        let idle = (self.core.endpoints.get(to)).filter(|it| it.inline_below > 0);
-        let send = |it: Route| self.net[it.iface].send_short(it.link, id::MATCHED, request, &[]);
-        match idle.and_then(|it| it.route).map(send) {
-            Some(Ok(Sent::Done)) => {}
-            Some(Ok(Sent::Queued)) => self.core.unpushed = true,
-            _ => self.core.tell(to, id::MATCHED, request, &[]),
-        }
     }
 
     /// Starts a tagged or active message that has not left from where it lies.
@@ -280,14 +261,18 @@ impl Engine {
         if let Err(status) = self.core.usable(to) {
             return Err(status).into();
         }
-        let mut request = Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor);
+        let mut owned = None;
         if !header.is_empty() {
             match self.core.pool.get(header.len()) {
-                Ok(copy) => request.owned.insert(copy).copy_from_slice(header),
+                Ok(copy) => owned.insert(copy).copy_from_slice(header),
                 Err(status) => return Err(status).into(),
             }
         }
-        self.submit(to, request, Duty::MESSAGE)
+        let key = self.core.enlist_with(to, Duty::MESSAGE, || Request {
+            owned,
+            ..Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor)
+        });
+        self.launch(key, |engine| engine.submit_send(to, key))
     }
 
     /// Whether messages would now carry this much host memory sooner than the plan's one-sided lane.

@@ -32,7 +32,7 @@ pub(super) mod id {
     pub const DATA: u8 = 10;
     /// The offering request; [`Help`](super::Help), key. Invites the sender to write.
     pub const HELP: u8 = 11;
-    /// The offering request; [`Ack`](super::Ack). The sender has stopped writing.
+    /// The offering request; [`Ack`](super::Ack). The sender has stopped writing, and the receiver waits for that.
     pub const HELPED: u8 = 12;
     /// The offering request, which was canceled.
     pub const RETRACT: u8 = 13;
@@ -72,7 +72,7 @@ pub(super) mod id {
     pub const WELCOME: u8 = 30;
     /// Nothing: the receiver may go on sending on the link that this came on.
     pub const INVITE: u8 = 31;
-    /// A synchronous send that has been received; more of them.
+    /// A synchronous or offered send that has been received; more of them.
     pub const MATCHED: u8 = 32;
     /// Nothing; [`Offer`](super::Offer), key. An `ACK` with an error asks for `STREAM`s instead.
     pub const STREAM_OFFER: u8 = 33;
@@ -206,6 +206,13 @@ pub(super) fn encode(result: Result<(), Status>) -> u64 {
             .unwrap_or(0)
     };
     result.err().map_or(0, |status| number(status) as u64 + 1)
+}
+
+impl Ack {
+    pub fn new(result: Result<(), Status>) -> Self {
+        let status = encode(result);
+        Self { value: 0, status }
+    }
 }
 
 pub(super) fn decode(number: u64) -> Result<(), Status> {

@@ -87,7 +87,7 @@ pub enum Move {
         serial: u8,
         front: u8,
         back: u8,
-        committed: bool,
+        flags: u8,
     },
     /// Opens a link, and says who it is.
     Call {
@@ -215,14 +215,14 @@ impl Peer {
                 direct,
             } => {
                 let (slot, chunks) = (slot % 2, chunks % 4);
-                let (ours, serial, front, back, committed) = (true, 1, 0, chunks, false);
+                let (ours, serial, front, back, flags) = (true, 1, 0, chunks, 0);
                 self.play(Move::Claim {
                     ours,
                     slot,
                     serial,
                     front,
                     back,
-                    committed,
+                    flags,
                 });
                 let header = [
                     self.value(len),
@@ -259,12 +259,12 @@ impl Peer {
                 serial,
                 front,
                 back,
-                committed,
+                flags,
             } => {
                 if let Some(board) = self.link().and_then(|it| self.mock.iface().board(it)) {
                     let side = if ours { board.ours() } else { board.theirs() };
                     let [serial, front, back] = [serial, front, back].map(|it| u64::from(it % 4));
-                    let word = serial << 39 | u64::from(committed) << 38 | front << 19 | back;
+                    let word = serial << 41 | u64::from(flags % 8) << 38 | front << 19 | back;
                     side[usize::from(slot % 2)].store(word, Relaxed);
                 }
             }
