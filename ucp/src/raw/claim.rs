@@ -5,7 +5,7 @@
 //! after its last read, so a read that overlapped the sender's withdrawal never counts.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use uct::Board;
 
@@ -56,6 +56,16 @@ impl Claims {
     pub fn withdraw(&mut self, claim: (u16, u32)) -> bool {
         self.free.push(claim.0);
         self.view(claim).is_none_or(Claim::withdraw)
+    }
+
+    /// The same for a send whose outcome is settled. It does not wait for the word's cache line.
+    pub fn close(&mut self, claim: (u16, u32)) {
+        self.free.push(claim.0);
+        if let Some(Claim { word, .. }) = self.view(claim) {
+            word.store(0, Ordering::Relaxed);
+            // A receiver that reads what the buffer holds next can no longer commit.
+            fence(Ordering::Release);
+        }
     }
 }
 

@@ -133,6 +133,7 @@ pub(super) struct Envelope {
 
 impl Core {
     /// Holds a message, with room for `body` bytes of payload or key, and a copy of its header.
+    #[inline(always)]
     pub fn hold(
         &mut self,
         envelope: Envelope,
@@ -167,17 +168,20 @@ impl Core {
         if eager && self.pool.bytes_in_use() > self.context.config.max_unexpected.bytes() / 4 * 3 {
             self.throttle(from);
         }
-        Ok(self.held.insert(Message {
-            from,
-            word,
-            len,
-            ack,
-            place,
-            source,
-            buffer,
-            start: PREFIX,
-            end,
-        }))
+        Ok(self.held.insert_with(
+            #[inline(always)]
+            || Message {
+                from,
+                word,
+                len,
+                ack,
+                place,
+                source,
+                buffer,
+                start: PREFIX,
+                end,
+            },
+        ))
     }
 
     /// Holds an offer and its key.

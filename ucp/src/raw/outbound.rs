@@ -127,10 +127,6 @@ impl Endpoint {
         });
     }
 
-    fn is_about_to_offer(&self) -> bool {
-        (self.outgoing.as_ref()).is_some_and(|it| wire::id::is_offer(it.id))
-    }
-
     fn has_output(&self) -> bool {
         self.outgoing.is_some()
             || !(self.controls.is_empty() && self.replies.is_empty() && self.queue.is_empty())
@@ -149,7 +145,7 @@ pub(super) fn send_whole(
     parts: [&[u8]; 2],
 ) -> Result<Sent, Status> {
     match parts {
-        [[], bytes] => iface.send_short(link, id, word, bytes),
+        [[], bytes] | [bytes, []] => iface.send_short(link, id, word, bytes),
         [header, payload] => Ok(iface.send(link, id, word, header, payload)?.0),
     }
 }
@@ -171,27 +167,36 @@ impl Engine {
     /// Queues a send behind the endpoint's earlier requests, or begins it if there are none.
     #[inline(always)]
     pub(super) fn submit_send(&mut self, to: Key, key: Key) {
-        let Some(route) = (self.core.clear_route(to)).filter(|_| self.core.budget > 0) else {
+        if self.core.clear_route(to).is_none() || self.core.budget <= 0 {
             return self.core.enqueue(to, key);
-        };
+        }
         self.core.requests[key].step = Step::Sending;
         self.begin_send(to, key);
-        // The pump meets any obstacle again, and deals with it.
-        let is_offer = self.core.endpoints[to].is_about_to_offer();
-        if !is_offer || self.send_outgoing(to, route).is_err() {
+        if self.core.endpoints[to].outgoing.is_some() {
             self.core.stir(to);
         }
     }
 
+    /// Sends a message that is too short to be cut, if nothing is ahead of it and there is room.
+    #[inline(always)]
+    pub(super) fn send_now(
+        &mut self,
+        to: Key,
+        id: u8,
+        word: u64,
+        parts: [&[u8]; 2],
+    ) -> Option<Sent> {
+        let route = self.core.clear_route(to)?;
+        let sent = send_whole(&mut self.net[route.iface], route.link, id, word, parts);
+        sent.ok().filter(|&sent| sent != Sent::Busy)
+    }
+
     /// Sends a control message at once if it can, as the peer is waiting for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn say(&mut self, to: Key, id: u8, word: u64, parts: [&[u8]; 2]) {
-        let send =
-            |route: Route| send_whole(&mut self.net[route.iface], route.link, id, word, parts);
-        match self.core.clear_route(to).map(send) {
-            Some(Ok(Sent::Done)) => {}
-            Some(Ok(Sent::Queued)) => self.core.unpushed = true,
-            _ => {
+        match self.send_now(to, id, word, parts) {
+            Some(sent) => self.core.unpushed |= sent == Sent::Queued,
+            None => {
                 self.core.tell(to, id, word, &parts);
                 self.send_controls_now(to);
             }
@@ -471,9 +476,6 @@ impl Engine {
         self.core.budget -= (taken + MESSAGE_WEIGHT) as isize;
         if finished {
             self.core.drop_outgoing(key);
-            if wire::id::is_offer(id) {
-                self.core.expect_invitation(key, owner);
-            }
             self.core.message_sent(key, owner, id, sent);
         }
         Ok(())

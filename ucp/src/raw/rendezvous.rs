@@ -15,9 +15,10 @@ use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
 use super::claim::{Claim, MAX_CHUNKS, Reader, Taken, bytes_of};
-use super::direct::Direction;
+use super::direct::{Direction, LONGEST_KEY};
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
+use super::outbound::MESSAGE_WEIGHT;
 use super::rails::LENT;
 use super::request::{Op, Outbound, Receive, Request, Step};
 use super::select::Protocol;
@@ -117,15 +118,25 @@ impl Engine {
         {
             (offer.address, exported) = (address.unwrap_or(0) as u64, Some(loan));
         }
-        let memory_key = exported.map_or(&[][..], |_| &self.core.memory_key);
+        let mut memory_key = std::mem::take(&mut self.core.memory_key);
+        memory_key.truncate(exported.map_or(0, |_| LONGEST_KEY));
         (offer.transport, offer.key_len) = (exported.unwrap_or(0), memory_key.len() as u8);
+        self.announce_offer(to, key, &offer, &memory_key, claim);
+        self.core.memory_key = memory_key;
+    }
+
+    #[inline(always)]
+    fn announce_offer(
+        &mut self,
+        to: Key,
+        key: Key,
+        offer: &wire::Offer,
+        memory_key: &[u8],
+        claim: Option<(u16, u32)>,
+    ) {
         self.core.counters.offers += 1;
-        let Request {
-            op: Op::Send(send),
-            owned,
-            ..
-        } = &mut self.core.requests[key]
-        else {
+        let request = &mut self.core.requests[key];
+        let Op::Send(send) = &mut request.op else {
             return;
         };
         (send.claim, send.chunks, send.lent) = (claim, offer.chunks, offer.transport == LENT);
@@ -136,12 +147,17 @@ impl Engine {
         } else {
             id::TAG_OFFER
         };
-        let header = [
-            offer.as_bytes(),
-            memory_key,
-            owned.as_deref().unwrap_or_default(),
-        ];
-        self.core.endpoints[to].start(key, id, send.word, &header, 0);
+        let word = send.word;
+        if request.owned.is_none()
+            && let Some(sent) = self.send_now(to, id, word, [offer.as_bytes(), memory_key])
+        {
+            self.core.budget -= MESSAGE_WEIGHT as isize;
+            self.core.expect_invitation(to, key);
+            return self.core.message_sent(to, key, id, sent);
+        }
+        let own_header = self.core.requests[key].owned.as_deref().unwrap_or_default();
+        let header = [offer.as_bytes(), memory_key, own_header];
+        self.core.endpoints[to].start(key, id, word, &header, 0);
     }
 
     /// Moves an offer that a receive has matched, and those that wait right behind it. The sender
@@ -354,7 +370,7 @@ impl Core {
 
     /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
     /// for the invitation on fetching the start of that.
-    pub fn expect_invitation(&self, to: Key, key: Key) {
+    fn expect_invitation(&self, to: Key, key: Key) {
         let Request { op, cursor, .. } = &self.requests[key];
         if let &Op::Send(Outbound {
             chunks: chunks @ 2..,

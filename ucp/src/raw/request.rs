@@ -249,7 +249,7 @@ impl Core {
                 claim: Some(claim), ..
             }) = request.op
             {
-                endpoint.claims.withdraw(claim);
+                endpoint.claims.close(claim);
             }
             endpoint
                 .waits

@@ -249,7 +249,7 @@ impl Engine {
         self.queue_send(to, send, whole, Cursor::EMPTY, cookie)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn queue_send(
         &mut self,
         to: Key,
@@ -268,10 +268,15 @@ impl Engine {
                 Err(status) => return Err(status).into(),
             }
         }
-        let key = self.core.enlist_with(to, Duty::MESSAGE, || Request {
-            owned,
-            ..Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor)
-        });
+        let key = self.core.enlist_with(
+            to,
+            Duty::MESSAGE,
+            #[inline(always)]
+            || Request {
+                owned,
+                ..Request::new(Some(cookie), Op::Send(send), Step::Queued, cursor)
+            },
+        );
         self.launch(key, |engine| engine.submit_send(to, key))
     }
 
