@@ -115,9 +115,24 @@ impl Worker {
             && (self.ifaces.shm(iface)).is_some_and(|shm| shm.send_quickly(link, id, word, bytes))
     }
 
+    /// Hints that a message of about this length and with this word will be waited for, alone.
+    /// It cannot panic.
+    #[inline(always)]
+    pub fn expect(&mut self, word: u64, len: usize) {
+        if let Some(shm) = self.ifaces.shm_awake() {
+            shm.expect(word, len);
+        }
+    }
+
     /// Polls the interfaces, and returns the number of events. If that is 0, it polled them all.
     #[inline(always)]
     pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
+        if self.countdown == 0 && !self.ifaces.has_others() {
+            cold_path();
+            if let events @ 1.. = self.keep_time(false, sink) {
+                return events;
+            }
+        }
         let events = match self.ifaces.shm_awake() {
             Some(shm) => shm.poll(sink),
             None => 0,
@@ -129,7 +144,13 @@ impl Worker {
             cold_path();
             return self.poll_others(events, sink);
         }
-        self.count_call(events, false, sink)
+        if events == 0 {
+            return self.count_call(0, false, sink);
+        }
+        // Somebody waits for these, and in a collective so do all its ranks. The next call is likely
+        // to begin a wait, so the clock is left to that.
+        self.countdown = self.countdown.saturating_sub(1);
+        events
     }
 
     #[inline(never)]
@@ -157,7 +178,7 @@ impl Worker {
 
     #[inline(always)]
     fn count_call(&mut self, mut events: usize, watch: bool, sink: &mut dyn Sink) -> usize {
-        self.countdown -= 1;
+        self.countdown = self.countdown.saturating_sub(1);
         if self.countdown == 0 {
             cold_path();
             events += self.keep_time(watch, sink);
@@ -176,10 +197,12 @@ impl Worker {
     fn keep_time(&mut self, watch: bool, sink: &mut dyn Sink) -> usize {
         let now = Instant::now();
         let woke = std::mem::take(&mut self.armed);
-        let spinning = now - std::mem::replace(&mut self.last_clock, now) < SPINNING;
+        let taken = now - std::mem::replace(&mut self.last_clock, now);
         let limit = if watch { MAX_STRIDE / 8 } else { MAX_STRIDE };
-        self.stride = if spinning {
+        self.stride = if taken < SPINNING {
             limit.min(self.stride * 2)
+        } else if taken < 4 * SPINNING {
+            limit.min(self.stride.div_ceil(2))
         } else {
             1
         };
@@ -212,7 +235,7 @@ impl Worker {
     /// is work to do, or a wake-up was pending.
     pub fn arm(&mut self, limit: Option<Duration>) -> bool {
         self.armed = true;
-        self.countdown = 1;
+        self.countdown = self.countdown.min(1);
         if self.reactor.take_signal() {
             return false;
         }

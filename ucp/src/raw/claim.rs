@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use uct::Board;
 
+use super::direct::PAGE;
+
 const COUNT_BITS: u32 = 19;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
 /// The sender has taken chunks, and has not written them all.
@@ -22,7 +24,6 @@ const SERIAL_SHIFT: u32 = COMMITTED.ilog2() + 1;
 /// Serial numbers run from 1 to this. A free word holds 0.
 const MAX_SERIAL: u32 = (1 << (64 - SERIAL_SHIFT)) - 1;
 pub(super) const MAX_CHUNKS: usize = COUNT_MASK as usize;
-const PAGE: usize = 4096;
 
 /// The sender's side of a link's board.
 #[derive(Default)]

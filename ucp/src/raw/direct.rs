@@ -16,6 +16,8 @@ pub(super) enum Direction {
     Put,
 }
 
+/// Copies are shared out by pages, so that no cache line is written by two cores or cards.
+pub(super) const PAGE: usize = 4096;
 /// The most that an offer or an invitation says of how to reach its memory.
 pub(super) const LONGEST_KEY: usize = u8::MAX as usize;
 

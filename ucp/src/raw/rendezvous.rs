@@ -9,13 +9,15 @@
 //! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
+use std::ops::Range;
+
 use ucs::{Status, slab::Key};
-use uct::hints::{LINE, prefetch};
+use uct::hints::{LINE, prefetch, prefetch_for_writing};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
 use super::claim::{Claim, MAX_CHUNKS, Reader, Taken, bytes_of};
-use super::direct::{Direction, LONGEST_KEY};
+use super::direct::{Direction, LONGEST_KEY, PAGE};
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
 use super::outbound::MESSAGE_WEIGHT;
@@ -31,6 +33,8 @@ const CHUNK: usize = 1 << 20;
 const LONGEST_WHOLE: u64 = 256 << 10;
 /// What a sender can fetch into its cache while an invitation is on its way.
 const FETCHED_AHEAD: usize = 8 << 10;
+/// The most pages that a receiver touches ahead of a read.
+const PAGES_AHEAD: usize = 16;
 
 /// An offer at its receiver.
 pub(super) struct Offered {
@@ -280,6 +284,7 @@ impl Engine {
                 .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
         {
             let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
+            self.core.expect_read(key, &range);
             let way = Direction::Get;
             match self.copy_range(from, lane, key, way, offer.address, range, &remote_key) {
                 // Only a lane that copies at once can share, so this was all of it.
@@ -382,6 +387,18 @@ impl Core {
             let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
             for line in 0..share.len().min(FETCHED_AHEAD) / LINE {
                 prefetch((address + share.start + line * LINE) as *const u8);
+            }
+        }
+    }
+
+    /// Touches the start of each page that a read is about to fill. The processor then looks their
+    /// addresses up together, and not one by one in the middle of the copy.
+    fn expect_read(&self, key: Key, range: &Range<usize>) {
+        if let Some(address) = self.requests[key].cursor.address() {
+            for page in range.clone().step_by(PAGE).take(PAGES_AHEAD) {
+                let start = address.wrapping_add(page) as *const u8;
+                prefetch_for_writing(start);
+                prefetch_for_writing(start.wrapping_add(LINE));
             }
         }
     }

@@ -27,6 +27,9 @@ impl Engine {
         let spot = cursor
             .spot()
             .filter(|_| core.unexpected.is_empty() && core.inbox.is_empty())?;
+        if core.shelf.is_empty() {
+            self.net.expect(pattern.bits, spot.len());
+        }
         let order = core.next_order();
         core.shelf.post(pattern, spot, cookie, order)
     }

@@ -168,6 +168,12 @@ impl Shm {
         self.links.poll(sink)
     }
 
+    /// See [`Worker::expect`].
+    #[inline(always)]
+    pub fn expect(&mut self, word: u64, len: usize) {
+        self.links.expect(word, len);
+    }
+
     /// Sends a whole message if that takes no decision, and returns whether it did.
     #[inline(always)]
     pub fn send_quickly(&mut self, link: Link, id: u8, word: u64, bytes: &[u8]) -> bool {

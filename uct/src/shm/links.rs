@@ -162,6 +162,16 @@ impl Links {
         }
     }
 
+    /// Prepares the exchange with the partner that is guessed to send this word.
+    #[inline(always)]
+    pub fn expect(&mut self, word: u64, len: usize) {
+        if self.polled.len() > 1
+            && let Some(channel) = (self.partners.of(word)).and_then(|it| self.channels.get(it))
+        {
+            channel.expect_exchange(len);
+        }
+    }
+
     /// Delivers what has arrived, and returns the number of events.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {

@@ -33,14 +33,20 @@ impl Partners {
     }
 
     #[inline(always)]
-    fn sender(&mut self, word: u64) -> &mut Link {
-        &mut self.senders[ucs::spread(word, REMEMBERED)]
+    fn place(word: u64) -> usize {
+        ucs::spread(word, REMEMBERED)
+    }
+
+    /// The link that last brought a word. It is never the latest, or a server would favour one client.
+    #[inline(always)]
+    pub fn of(&self, word: u64) -> Option<Link> {
+        Some(self.senders[Self::place(word)]).filter(|it| it.index() != self.latest.index())
     }
 
     /// Notes the link that has ended the wait for a word.
     #[inline(always)]
     pub fn brought(&mut self, word: u64, link: Link) {
-        (*self.sender(word), self.latest) = (link, link);
+        (self.senders[Self::place(word)], self.latest) = (link, link);
     }
 
     /// Notes that the guessed link has brought something.
@@ -49,17 +55,17 @@ impl Partners {
         self.latest = link;
     }
 
-    /// The link to watch in this poll. It is never the latest, or a server would favour one client.
+    /// The link to watch in this poll.
     #[inline(always)]
     pub fn guess(&mut self, word: u64) -> Option<Link> {
-        let link = *self.sender(word);
-        if link.index() == self.latest.index() || self.in_a_row == MOST_IN_A_ROW {
+        let link = self.of(word);
+        if link.is_none() || self.in_a_row == MOST_IN_A_ROW {
             cold_path();
             self.in_a_row = 0;
             return None;
         }
         self.in_a_row += 1;
-        Some(link)
+        link
     }
 }
 

@@ -15,7 +15,7 @@ use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
 use super::ring::{INLINE, LINE, Memory, PAIRED};
-use crate::hints::{demote, prefetch_for_writing};
+use crate::hints::{demote, prefetch_for_reading, prefetch_for_writing};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
 
@@ -301,6 +301,11 @@ impl Memory for Ring {
     #[inline(always)]
     fn fetch_for_writing(&self, lines: Range<usize>) {
         self.hint(lines, prefetch_for_writing);
+    }
+
+    #[inline(always)]
+    fn fetch_for_reading(&self, lines: Range<usize>) {
+        self.hint(lines, prefetch_for_reading);
     }
 
     #[inline(always)]

@@ -133,10 +133,16 @@ impl Shuttles {
         demote(self.lines.get(LATEST).header.as_ptr().cast());
     }
 
-    /// Follows a send on one of several links. In a collective, the peer's message is often there.
+    /// Starts to fetch the line that this end is about to write, and the one that the peer may have.
     #[inline(always)]
-    pub fn expect_crossing(&self) {
-        prefetch_for_reading(self.lines.get(OTHER).header.as_ptr().cast());
+    pub fn expect_exchange(&self) {
+        for line in [LATEST, OTHER] {
+            let header = self.lines.get(line).header.as_ptr().cast();
+            match self.held[usize::from(line)] {
+                true => prefetch_for_writing(header),
+                false => prefetch_for_reading(header),
+            }
+        }
     }
 
     /// The place and stamp on a line, or 0 if this end holds it.

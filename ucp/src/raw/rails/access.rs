@@ -3,8 +3,8 @@
 use ucs::{Status, slab::Key};
 use uct::{Caps, Scope};
 
-use super::card::PAGE;
 use super::{Rail, atomic, live};
+use crate::raw::direct::PAGE;
 use crate::raw::engine::{Core, Engine};
 use crate::raw::request::{Op, Request, Step, Verb};
 

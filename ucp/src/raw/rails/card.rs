@@ -13,9 +13,6 @@ use super::{MIN_CARD_STRIPE, Rail, Stripe, atomic, live};
 use crate::raw::engine::{Core, Engine};
 use crate::raw::request::{Op, Request, Step, Verb};
 
-/// Stripes are cut between pages, so that no cache line is written by two cards.
-pub(super) const PAGE: usize = 4096;
-
 impl Core {
     /// The best cards for `len` bytes of local memory at `address`. `reaches` gives the share of its
     /// bandwidth at which a card reaches the other end, if it does at all.

@@ -10,9 +10,9 @@ use ucs::{Status, slab::Key};
 use uct::{MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
-use super::card::PAGE;
 use super::share::Shares;
 use super::{MIN_MESSAGE_STRIPE, live};
+use crate::raw::direct::PAGE;
 use crate::raw::engine::{Core, Engine};
 use crate::raw::held::Source;
 use crate::raw::outbound::MESSAGE_WEIGHT;

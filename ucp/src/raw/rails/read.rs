@@ -6,9 +6,9 @@
 use ucs::slab::Key;
 use uct::MemoryType;
 
-use super::card::PAGE;
 use super::lent::Loan;
 use super::{Flight, Rail};
+use crate::raw::direct::PAGE;
 use crate::raw::engine::{Core, Engine};
 use crate::raw::request::{Op, Step};
 

@@ -24,6 +24,8 @@ use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
+/// A longer message gains nothing from fetching its first lines early.
+const LONGEST_EXPECTED: usize = INLINE + 2 * LINE;
 /// The most records that one poll takes from a link.
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered.
@@ -145,9 +147,8 @@ impl Channel {
             && let Some(place) = self.producer.place()
         {
             self.shuttles.send(place, id, word, first, second);
-            match self.is_alone {
-                true => self.shuttles.hand_over(),
-                false => self.shuttles.expect_crossing(),
+            if self.is_alone {
+                self.shuttles.hand_over();
             }
             (self.pauses, self.replied) = (self.waits.answer, mem::take(&mut self.streak) > 0);
             return true;
@@ -237,6 +238,18 @@ impl Channel {
             taken += chunk.len();
         }
         Ok(taken)
+    }
+
+    /// Starts to fetch the lines for a message of this length in each direction. A collective posts its
+    /// receive about as long before its send as a line takes to cross.
+    #[inline(always)]
+    pub fn expect_exchange(&self, len: usize) {
+        if (self.shuttles).is_ready_for(len, self.producer.distance.is_near()) {
+            self.shuttles.expect_exchange();
+        } else if len <= LONGEST_EXPECTED {
+            self.producer.expect_push();
+            self.consumer.expect_record();
+        }
     }
 
     /// Where the next message or record is, if one has arrived.

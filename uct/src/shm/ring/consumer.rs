@@ -96,6 +96,12 @@ impl<M: Memory> Consumer<M> {
         self.memory.load(self.head, Acquire) == 0
     }
 
+    /// Starts to fetch the next record's first lines.
+    #[inline(always)]
+    pub fn expect_record(&self) {
+        (self.memory).fetch_for_reading(self.head..self.head + 2 * LINE);
+    }
+
     /// Takes the next record. Its bytes stay in place until credit is returned.
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<(Label, M::Bytes<'_>)>, Status> {

@@ -78,6 +78,9 @@ pub(super) trait Memory {
     /// Starts to take these lines from the other end's cache, more of them at once than stores would.
     fn fetch_for_writing(&self, _lines: Range<usize>) {}
 
+    /// Starts to fetch lines that the other end may have written.
+    fn fetch_for_reading(&self, _lines: Range<usize>) {}
+
     /// Moves lines that this end has written to the cache that both share.
     fn demote(&self, _lines: Range<usize>) {}
 
