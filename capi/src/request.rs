@@ -103,9 +103,13 @@ pub struct Task {
 impl Task {
     #[inline(always)]
     pub fn bare(role: impl Into<Role>) -> Self {
-        let range = Iov { address: 0, len: 0 };
+        Self::plain(role.into(), Iov { address: 0, len: 0 })
+    }
+
+    #[inline(always)]
+    pub fn plain(role: Role, range: Iov) -> Self {
         Self {
-            role: role.into(),
+            role,
             range,
             conversion: Conversion::None,
         }

@@ -12,7 +12,7 @@ use crate::endpoint::Endpoint;
 use crate::generic;
 use crate::params::Params;
 use crate::pool::Header;
-use crate::request::{Conversion, Kind, Marks, Request, Role, Task};
+use crate::request::{Kind, Marks, Request, Role, Task};
 use crate::worker::Worker;
 
 /// The address of a buffer that the caller lends to an operation. By the contract, it fits the
@@ -49,11 +49,20 @@ pub fn at_once<T>(
     now: impl FnOnce(&mut Engine, &[u8]) -> Option<T>,
 ) -> Option<T> {
     let unless = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-    let Iov { address, len } = plain_range(worker, buffer, (params, effort), unless)?;
-    (len.cast_signed() > 0).then_some(())?;
+    let range = plain_range(worker, buffer, (params, effort), unless)?;
     // SAFETY: by the contract, the buffer is readable, and it is host memory.
-    let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
+    let bytes = unsafe { bytes_of(range) }?;
     now(&mut *worker.idle_engine()?, bytes)
+}
+
+/// The bytes of a range, if it has any.
+///
+/// # Safety
+/// It must be host memory that is readable and left alone for `'a`.
+#[inline(always)]
+pub unsafe fn bytes_of<'a>(Iov { address, len }: Iov) -> Option<&'a [u8]> {
+    // SAFETY: as required above.
+    (len.cast_signed() > 0).then(|| unsafe { slice::from_raw_parts(address as *const u8, len) })
 }
 
 /// Starts a message, [at once](at_once) if it can.
@@ -135,11 +144,12 @@ fn plain_range(
     Some(Iov { address, len })
 }
 
-/// Starts the commonest receives: those into host memory that `post` leaves pending. With a glance,
-/// it needs no guard.
+/// Starts the commonest operations that need a request: those on host memory that `post` leaves
+/// pending. With a glance, it needs no guard but for `post`.
 #[inline(always)]
 pub fn postpone(
     worker: &Worker,
+    role: Role,
     buffer: (Buffer, usize),
     (params, effort): (Params, Effort),
     post: impl FnOnce(&mut Engine, Iov, u64) -> Option<RequestId>,
@@ -153,18 +163,18 @@ pub fn postpone(
     )?;
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
     let id = post(&mut *worker.idle_engine()?, range, header as u64)?;
-    let marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
-    let request = Request::new(
-        worker,
-        (Kind::TagReceive, marks),
-        Some(id),
-        params.callback(),
-    );
+    let mut marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
+    // Only a send's description needs its task.
+    marks.set(Marks::TASK, role.kind != Kind::TagReceive);
+    let request = Request::new(worker, (role.kind, marks), Some(id), params.callback());
     // SAFETY: the header is the pool's first, as `post` runs none of the program's code, or by the
     // contract unused storage.
     unsafe {
         if external.is_none() {
             worker.pool.take(header);
+        }
+        if marks.contains(Marks::TASK) {
+            ptr::write(&raw mut (*header).task, Task::plain(role, range));
         }
         ptr::write(&raw mut (*header).request, request);
     }
@@ -199,14 +209,9 @@ pub fn transfer(
         len,
     };
     let data = Data::Contiguous(range, params.memory());
-    let task = Task {
-        role,
-        range,
-        conversion: Conversion::None,
-    };
     submit(
         worker,
-        task,
+        Task::plain(role, range),
         params,
         #[inline(always)]
         |engine, cookie| post(engine, data, cookie),

@@ -13,7 +13,7 @@ use crate::endpoint::Endpoint;
 use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, Effort, at_once, message, postpone, transfer};
+use crate::submit::{Buffer, Effort, at_once, bytes_of, message, postpone, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -42,7 +42,7 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Res
     )
 }
 
-#[inline(always)]
+#[inline(never)]
 fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Result<Reply> {
     let id = ep.id;
     let role = Role::outbound(Operation::Tag, id);
@@ -67,6 +67,7 @@ fn receive_later(
     // SAFETY: `postpone` passes a range that outlives the operation.
     postpone(
         worker,
+        Kind::TagReceive.into(),
         buffer,
         how,
         #[inline(always)]
@@ -178,7 +179,25 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
-    reply(|| send_sync(ep, (buffer, count), tag, params))
+    let (id, how) = (ep.id, (params, Effort::Glance));
+    let role = Role::outbound(Operation::Tag, id);
+    reply(
+        #[inline(always)]
+        || {
+            let posted = postpone(
+                ep.worker(),
+                role,
+                (buffer, count),
+                how,
+                #[inline(always)]
+                |engine, range, cookie| {
+                    // SAFETY: `postpone` passes a range of host memory that is readable.
+                    engine.tag_send_sync_at_once(id, tag, unsafe { bytes_of(range) }?, cookie)
+                },
+            );
+            posted.map_or_else(|| send_sync(ep, (buffer, count), tag, params), Ok)
+        },
+    )
 }
 
 #[unsafe(no_mangle)]

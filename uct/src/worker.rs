@@ -110,9 +110,20 @@ impl Worker {
     /// was. It cannot panic.
     #[inline(always)]
     pub fn send_at_once(&mut self, iface: IfaceId, link: Link, message: Message<'_>) -> bool {
+        message.bytes.len() <= Self::LONGEST_AT_ONCE && self.send_quickly(iface, link, &[], message)
+    }
+
+    /// The same for any whole message, with a header ahead of its bytes. It is compiled into its caller.
+    #[inline(always)]
+    pub fn send_quickly(
+        &mut self,
+        iface: IfaceId,
+        link: Link,
+        header: &[u8],
+        message: Message<'_>,
+    ) -> bool {
         let Message { id, word, bytes } = message;
-        bytes.len() <= Self::LONGEST_AT_ONCE
-            && (self.ifaces.shm(iface)).is_some_and(|shm| shm.send_quickly(link, id, word, bytes))
+        (self.ifaces.shm(iface)).is_some_and(|it| it.send_quickly(link, id, word, [header, bytes]))
     }
 
     /// Hints that a message of about this length and with this word will be waited for, alone.

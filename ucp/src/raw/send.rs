@@ -117,7 +117,34 @@ impl Engine {
         Posted::Pending(RequestId(key))
     }
 
-    /// A short synchronous message goes straight from the call too, and names its request.
+    /// Sends a synchronous message straight from the call, if that takes no decision.
+    #[inline(always)]
+    pub fn tag_send_sync_at_once(
+        &mut self,
+        EndpointId(to): EndpointId,
+        tag: u64,
+        bytes: &[u8],
+        cookie: u64,
+    ) -> Option<RequestId> {
+        let (lead, endpoint) = (self.sync_lead(bytes), self.core.endpoints.get(to)?);
+        let len = size_of_val(&lead) + bytes.len();
+        let route =
+            (endpoint.route).filter(|_| len < endpoint.inline_below && self.core.budget > 0)?;
+        let message = Message {
+            id: id::TAG_LONG,
+            word: tag,
+            bytes,
+        };
+        (self
+            .net
+            .send_quickly(route.iface, route.link, lead.as_bytes(), message))
+        .then_some(())?;
+        self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
+        self.core.counters.short_sends += 1;
+        Some(self.await_match(to, tag, Sent::Done, cookie))
+    }
+
+    /// Any short one goes straight from the call, if nothing is ahead of it and there is room.
     #[inline(always)]
     pub(super) fn post_sync_send(
         &mut self,
@@ -126,37 +153,54 @@ impl Engine {
         mut cursor: Cursor,
         cookie: u64,
     ) -> Posted {
-        let send = || Outbound::new(tag, None, true);
-        let lead = wire::Long {
-            len: cursor.len() as u64,
-            ack: self.core.requests.next_key().to_bits(),
-        };
         if let Some(bytes) = cursor.whole()
+            && let lead = self.sync_lead(bytes)
             && let Some(sent) = self.send_short(to, id::TAG_LONG, tag, [lead.as_bytes(), bytes])
         {
-            // A flush waits only for the message to leave.
-            let duties = match sent {
-                Sent::Done => Duty::MESSAGE - Duty::FLUSH,
-                _ => Duty::MESSAGE,
-            };
-            let key = self.core.enlist_with(to, duties, || {
+            return Posted::Pending(self.await_match(to, tag, sent, cookie));
+        }
+        let send = Outbound::new(tag, None, true);
+        self.post_send(to, send, &[], cursor.moved(), cookie)
+    }
+
+    /// Names the request that [`await_match`](Self::await_match) will make.
+    #[inline(always)]
+    fn sync_lead(&self, bytes: &[u8]) -> wire::Long {
+        wire::Long {
+            len: bytes.len() as u64,
+            ack: self.core.requests.next_key().to_bits(),
+        }
+    }
+
+    /// The request of a synchronous message that the transport has just taken whole.
+    #[inline(always)]
+    fn await_match(&mut self, to: Key, tag: u64, sent: Sent, cookie: u64) -> RequestId {
+        // A flush waits only for the message to leave.
+        let duties = match sent {
+            Sent::Done => Duty::MESSAGE - Duty::FLUSH,
+            _ => Duty::MESSAGE,
+        };
+        let key = self.core.enlist_with(
+            to,
+            duties,
+            #[inline(always)]
+            || {
                 let send = Outbound {
                     announced: true,
-                    ..send()
+                    ..Outbound::new(tag, None, true)
                 };
                 let op = Op::Send(send);
                 let mut request = Request::new(Some(cookie), op, Step::Awaiting, Cursor::EMPTY);
                 // An outcome of zeros is copied through the stack, which waits for the ring's line.
                 request.outcome.word = tag;
                 request
-            });
-            if sent == Sent::Queued {
-                self.core.endpoints[to].draining.push(key);
-            }
-            self.rouse();
-            return Posted::Pending(RequestId(key));
+            },
+        );
+        if sent == Sent::Queued {
+            self.core.endpoints[to].draining.push(key);
         }
-        self.post_send(to, send(), &[], cursor.moved(), cookie)
+        self.rouse();
+        RequestId(key)
     }
 
     /// Starts a tagged or active message that has not left from where it lies.

@@ -156,7 +156,7 @@ impl Shm {
         if bytes.len() > Ring::MAX_BYTES {
             return Err(Status::ExceedsLimit);
         }
-        if self.send_quickly(link, id, word, bytes) {
+        if self.send_quickly(link, id, word, [&[], bytes]) {
             return Ok(Sent::Done);
         }
         Ok(self.send(link, id, word, &[], bytes)?.0)
@@ -176,11 +176,12 @@ impl Shm {
 
     /// Sends a whole message if that takes no decision, and returns whether it did.
     #[inline(always)]
-    pub fn send_quickly(&mut self, link: Link, id: u8, word: u64, bytes: &[u8]) -> bool {
-        let Some(channel) = self.links.channels.get_mut(link) else {
+    pub fn send_quickly(&mut self, link: Link, id: u8, word: u64, parts: [&[u8]; 2]) -> bool {
+        let ([header, payload], Some(channel)) = (parts, self.links.channels.get_mut(link)) else {
             return false;
         };
-        let is_sent = channel.push_whole(id, word, &[], bytes);
+        let is_sent = header.len() + payload.len() <= Ring::MAX_BYTES
+            && channel.push_whole(id, word, header, payload);
         if is_sent {
             channel.announce();
         }
@@ -299,8 +300,8 @@ impl Iface for Shm {
         // Each size of record gets its own code. Longer ones need a call to copy them, which would
         // cost these some registers.
         let is_sent = match payload.len() {
-            ..=PAIRED => self.send_quickly(link, id, word, payload),
-            len => len <= INLINE && self.send_quickly(link, id, word, payload),
+            ..=PAIRED => self.send_quickly(link, id, word, [&[], payload]),
+            len => len <= INLINE && self.send_quickly(link, id, word, [&[], payload]),
         };
         if is_sent {
             return Ok(Sent::Done);
@@ -319,13 +320,10 @@ impl Iface for Shm {
         if header.len() > Ring::MAX_BYTES {
             return Err(Status::ExceedsLimit);
         }
-        let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
-        if header.len() + payload.len() <= Ring::MAX_BYTES
-            && channel.push_whole(id, word, header, payload)
-        {
-            channel.announce();
+        if self.send_quickly(link, id, word, [header, payload]) {
             return Ok((Sent::Done, payload.len()));
         }
+        let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
         let label = Label::Message { id, word };
         let result = channel.send(label, header, payload, &mut self.links.budget);
         if result != Ok((Sent::Done, payload.len())) {
