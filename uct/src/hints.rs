@@ -1,4 +1,4 @@
-//! Hints to the caches. They take any address.
+//! Hints to the processor. Those for the caches take any address.
 
 // They are single instructions.
 #![allow(unsafe_code)]
@@ -33,4 +33,14 @@ hints! {
     prefetch_for_writing: "prefetchw [{}]", "prfm pstl1keep, [{}]";
     /// Moves a line to the cache that the cores share.
     demote: "cldemote [{}]", "/* {} */";
+}
+
+/// Holds later instructions back until the earlier ones are done. It takes far less than a pause.
+#[inline(always)]
+pub(crate) fn end_speculation() {
+    // SAFETY: it changes no value, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::rand::{GetRandomFlags, getrandom};
 use ucs::{Error, Result};
 
+use crate::hints::end_speculation;
 use crate::reactor::Reactor;
 use crate::roster::Roster;
 use crate::shm::PAIRED;
@@ -156,6 +157,10 @@ impl Worker {
             return self.poll_others(events, sink);
         }
         if events == 0 {
+            // A spinning caller's loads would run far ahead, and be undone when their line changes.
+            if self.idle {
+                end_speculation();
+            }
             return self.count_call(0, false, sink);
         }
         // Somebody waits for these, and in a collective so do all its ranks. The next call is likely
