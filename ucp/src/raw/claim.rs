@@ -15,7 +15,7 @@ const COUNT_BITS: u32 = 19;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
 /// The sender has taken chunks, and has not written them all.
 const WRITING: u64 = 1 << (2 * COUNT_BITS);
-/// The sender may take no more, and must report the end of its writes.
+/// The sender may take no more.
 const SEALED: u64 = WRITING << 1;
 /// The receiver has read all the chunks that the sender has not taken.
 const COMMITTED: u64 = SEALED << 1;
@@ -85,16 +85,6 @@ pub(super) struct Taken {
     pub is_last: bool,
 }
 
-/// How far the receiver had got when the sender ended its writes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Reader {
-    /// It has yet to look at the word again, and will then see that.
-    Busy,
-    /// It has given up, and waits until its buffer is left alone.
-    Stopped,
-    Done,
-}
-
 fn untaken(word: u64) -> Range<u32> {
     (word >> COUNT_BITS & COUNT_MASK) as u32..(word & COUNT_MASK) as u32
 }
@@ -143,13 +133,9 @@ impl Claim<'_> {
         Some(Taken { chunks, is_last })
     }
 
-    /// Sender: declares all that it took written.
-    pub fn end_writes(self) -> Reader {
-        match self.exchange(|word| Some(word & !WRITING)) {
-            Some(old) if old & COMMITTED != 0 => Reader::Done,
-            Some(old) if old & SEALED == 0 => Reader::Busy,
-            _ => Reader::Stopped,
-        }
+    /// Sender: declares all that it took written. Returns whether that completes the payload.
+    pub fn end_writes(self) -> bool {
+        (self.exchange(|word| Some(word & !WRITING))).is_some_and(|old| old & COMMITTED != 0)
     }
 
     /// Sets flags, and returns whether the sender is writing.
@@ -164,8 +150,8 @@ impl Claim<'_> {
 
     /// Receiver: declares its reads done, unless the offer was withdrawn. Returns whether that
     /// completes the payload.
-    pub fn commit(self) -> bool {
-        self.mark(SEALED | COMMITTED) == Some(false)
+    pub fn commit(self) -> Option<bool> {
+        self.mark(COMMITTED).map(|is_writing| !is_writing)
     }
 
     /// Sender: ends the offer. Returns false if the receiver has all of the payload.
@@ -175,13 +161,9 @@ impl Claim<'_> {
 }
 
 /// The bytes of some of the chunks of a payload. Chunks are whole pages, so the last may be empty.
-/// The first has a page more than its share, as the sender starts later by about that much.
 pub(super) fn bytes_of(len: usize, chunks: u32, taken: Range<u32>) -> Range<usize> {
     let size = (len.div_ceil(chunks.max(1) as usize).div_ceil(PAGE)).saturating_mul(PAGE);
-    let at = |chunk: u32| match chunk {
-        0 => 0,
-        _ => (size.saturating_mul(chunk as usize).saturating_add(PAGE)).min(len),
-    };
+    let at = |chunk: u32| size.saturating_mul(chunk as usize).min(len);
     at(taken.start)..at(taken.end)
 }
 
@@ -234,10 +216,10 @@ mod tests {
         new.open(1);
         assert_eq!(
             (old.take_front(1), old.seal(), old.commit()),
-            (None, false, false)
+            (None, false, None)
         );
-        assert!(new.commit() && !new.withdraw());
-        assert_eq!((new.take_back(1), new.commit()), (None, false));
+        assert!(new.commit() == Some(true) && !new.withdraw());
+        assert_eq!((new.take_back(1), new.commit()), (None, None));
     }
 
     #[test]
@@ -249,19 +231,18 @@ mod tests {
             assert!(claim.take_front(1).is_some() && claim.take_back(1).is_some());
         };
         share();
-        assert_eq!(claim.end_writes(), Reader::Busy);
-        assert!(claim.commit() && !claim.withdraw());
+        assert!(!claim.end_writes());
+        assert!(claim.commit() == Some(true) && !claim.withdraw());
         share();
-        assert!(!claim.commit());
-        assert_eq!(claim.end_writes(), Reader::Done);
-        assert!(!claim.withdraw());
+        assert_eq!(claim.commit(), Some(false));
+        assert!(claim.end_writes() && !claim.withdraw());
         share();
         assert!(claim.seal() && claim.take_back(1).is_none());
-        assert_eq!(claim.end_writes(), Reader::Stopped);
+        assert!(!claim.end_writes());
         assert!(!claim.seal() && claim.withdraw());
         // A write that fails is never declared.
         share();
-        assert!(!claim.commit() && claim.withdraw());
+        assert!(claim.commit() == Some(false) && claim.withdraw());
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! | The receiver | Then | The sender completes on |
 //! |---|---|---|
 //! | reads it over a one-sided lane | `MATCHED` | the `MATCHED` |
-//! | sends `HELP` and reads from the front, while the sender writes from the back | `MATCHED` or `HELPED`, from the end that is last | that message |
+//! | sends `HELP` and reads from the front, while the sender writes from the back | `HELPED`, and `MATCHED` if the receiver ends last | its own write, or else the `MATCHED` |
 //! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
 //! | reads it through network cards, as [`rails`](super::rails) describes | `MATCHED` | the `MATCHED` |
 //! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
@@ -16,7 +16,7 @@ use uct::hints::{LINE, prefetch, prefetch_for_writing};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
-use super::claim::{Claim, MAX_CHUNKS, Reader, Taken, bytes_of};
+use super::claim::{Claim, MAX_CHUNKS, Taken, bytes_of};
 use super::direct::{Direction, LONGEST_KEY, PAGE};
 use super::engine::{Chore, Core, Engine};
 use super::held::Source;
@@ -349,15 +349,11 @@ impl Engine {
             }
         }
         let Some(result) = result else { return };
-        let claim = || self.core.endpoints.get(to)?.claims.view(claim?);
-        let reader = match result.ok().and_then(|()| claim()).map(Claim::end_writes) {
-            Some(_) if alone => Reader::Done,
-            Some(Reader::Busy) => return,
-            found => found.unwrap_or(Reader::Stopped),
-        };
+        // Ahead of the claim word, whose line would have to cross first.
         let report = wire::Ack::new(result);
         self.say(to, id::HELPED, key.to_bits(), [&[], report.as_bytes()]);
-        if reader == Reader::Done {
+        let claim = || self.core.endpoints.get(to)?.claims.view(claim?);
+        if result.is_ok() && (claim().is_some_and(Claim::end_writes) || alone) {
             self.core.acknowledged(to, key.to_bits(), report);
         }
     }
@@ -465,12 +461,19 @@ impl Core {
         let result = match (offered.read, offered.written) {
             (_, Some(written)) if offered.alone => written,
             (Some(read), Some(written)) => read.and(written),
-            (Some(Ok(())), None) if offered.claim(board).is_some_and(Claim::commit) => {
-                self.chores.push_back(Chore::Confirm(from, request));
-                Ok(())
-            }
+            (Some(Ok(())), None) => match offered.claim(board).and_then(Claim::commit) {
+                Some(true) => {
+                    self.chores.push_back(Chore::Confirm(from, request));
+                    Ok(())
+                }
+                Some(false) => return,
+                // It was withdrawn, so our reads count for nothing, whatever comes before the `RETRACT`.
+                None => {
+                    offered.read = None;
+                    return;
+                }
+            },
             (Some(Err(cause)), None) if !offered.seal(board) => Err(cause),
-            // A `HELPED` or a `RETRACT` is to come.
             _ => return,
         };
         if result.is_err() {

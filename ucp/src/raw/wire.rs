@@ -32,7 +32,7 @@ pub(super) mod id {
     pub const DATA: u8 = 10;
     /// The offering request; [`Help`](super::Help), key. Invites the sender to write.
     pub const HELP: u8 = 11;
-    /// The offering request; [`Ack`](super::Ack). The sender has stopped writing, and the receiver waits for that.
+    /// The offering request; [`Ack`](super::Ack). The sender has stopped writing.
     pub const HELPED: u8 = 12;
     /// The offering request, which was canceled.
     pub const RETRACT: u8 = 13;

@@ -1,5 +1,6 @@
 //! Cancels and deadlines. The buffer comes back, and no message arrives in part.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -17,8 +18,10 @@ on_every_route!(
 );
 between_workers!(requests_time_out_while_the_peer_does_nothing);
 on_routes!([shm = Shm, tcp4 = Tcp4] a_receive_that_loses_its_message_takes_the_next);
+on_routes!([cma = Cma] a_send_canceled_after_writing_its_share_is_not_half_received);
 
 const BRIEF: Duration = Duration::from_millis(5);
+const CANCELED: Result<(), Status> = Err(Status::Canceled);
 const SCRIBBLE: u8 = 0xee;
 
 const PROTOCOLS: [Settings; 5] = [
@@ -230,6 +233,35 @@ fn deadlines_race_with_another_thread(route: Route) {
         });
         assert!(received.is_sorted());
         assert!(sent.iter().all(|tag| received.contains(tag)));
+    }
+}
+
+/// The sender reports its write and then withdraws, both while the receiver is still reading.
+fn a_send_canceled_after_writing_its_share_is_not_half_received(route: Route) {
+    let (len, pair) = (scaled(2 << 20), Pair::multi(route, PROTOCOLS[4]));
+    let whole = pattern(1, len);
+    for _ in 0..40 {
+        pair.exchange(1);
+        pair.settle();
+        // Only the sender's half has pages yet, so it ends first.
+        let mut buffer = vec![0; 32 * len];
+        buffer[len / 2..len].fill(1);
+        let receive = pair.b.recv(1, buffer).start();
+        let (send, sent) = (pair.ab.send(1, whole.clone()).start(), OnceLock::new());
+        let sender = || {
+            until(|| pair.a.progress() > 0 || send.is_done());
+            send.cancel();
+            sent.get_or_init(|| status(send.wait()));
+        };
+        pair.duet(sender, || {
+            until(|| pair.b.progress() == 0 && sent.get().is_some())
+        });
+        pair.settle();
+        receive.cancel();
+        match (sent.get(), pair.finish(receive)) {
+            (Some(Ok(())), Ok(got)) => assert_same(got.bytes(), &whole),
+            (sent, got) => assert_eq!((sent, status(got)), (Some(&CANCELED), CANCELED)),
+        }
     }
 }
 
