@@ -10,12 +10,12 @@ use ucs::{Error, Status, slab::Key};
 use uct::{Board, IfaceId, Link, SharedMemory};
 use zerocopy::IntoBytes;
 
-use super::claim::Claims;
 use super::engine::{Chore, Core, Engine};
 use super::flush::Waits;
 use super::inbound::Inbound;
 use super::outbound::{Controls, Outgoing};
 use super::rails::{Landing, Rail};
+use super::rendezvous::Claims;
 use super::request::Step;
 use super::select::Plan;
 use super::stream::Stream;

@@ -8,7 +8,6 @@ mod active;
 mod admission;
 mod cancel;
 mod challenge;
-mod claim;
 mod config;
 mod context;
 mod cursor;

@@ -1,43 +1,28 @@
-//! Rendezvous: the sender offers a payload, and the receiver decides how it moves.
-//!
-//! | The receiver | Then | The sender completes on |
-//! |---|---|---|
-//! | reads it over a one-sided lane | `MATCHED` | the `MATCHED` |
-//! | sends `HELP` and reads from the front, while the sender writes from the back | `HELPED`, and `MATCHED` if the receiver ends last | its own write, or else the `MATCHED` |
-//! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
-//! | reads it through network cards, as [`rails`](super::rails) describes | `MATCHED` | the `MATCHED` |
-//! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
-//! | sends `PULL`, also if any of those fails | `DATA` | sending it |
+//! The end that has matched an offer, and decides how its payload moves.
 
 use std::ops::Range;
 
 use ucs::{Status, slab::Key};
-use uct::hints::{LINE, prefetch, prefetch_for_writing};
+use uct::hints::{LINE, prefetch_for_writing};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
-use super::claim::{Claim, MAX_CHUNKS, Taken, bytes_of};
-use super::direct::{Direction, LONGEST_KEY, PAGE};
-use super::engine::{Chore, Core, Engine};
-use super::held::Source;
-use super::outbound::MESSAGE_WEIGHT;
-use super::rails::LENT;
-use super::request::{Op, Outbound, Receive, Request, Step};
-use super::select::Protocol;
-use super::wire::{self, id};
+use super::claim::{Claim, bytes_of};
+use crate::raw::direct::{Direction, PAGE};
+use crate::raw::engine::{Chore, Core, Engine};
+use crate::raw::held::Source;
+use crate::raw::rails::LENT;
+use crate::raw::request::{Op, Request, Step};
+use crate::raw::wire::{self, id};
 
-/// The most that one end copies before it looks at what the other has done.
-const CHUNK: usize = 1 << 20;
 /// Up to this length, the two ends share a run of offers by whole payloads, which halves their
 /// system calls.
 const LONGEST_WHOLE: u64 = 256 << 10;
-/// What a sender can fetch into its cache while an invitation is on its way.
-const FETCHED_AHEAD: usize = 8 << 10;
 /// The most pages that a receiver touches ahead of a read.
 const PAGES_AHEAD: usize = 16;
 
 /// An offer at its receiver.
-pub(super) struct Offered {
+pub(in crate::raw) struct Offered {
     pub offer: wire::Offer,
     /// The receive that matched it.
     pub taker: Option<Key>,
@@ -45,7 +30,7 @@ pub(super) struct Offered {
     invited: bool,
     alone: bool,
     /// How our reads and the sender's writes ended.
-    read: Option<Result<(), Status>>,
+    pub(super) read: Option<Result<(), Status>>,
     written: Option<Result<(), Status>>,
     pub retracted: bool,
     pub is_stream: bool,
@@ -85,88 +70,9 @@ impl Offered {
 }
 
 impl Engine {
-    /// Starts the offer of the send at the head of the queue.
-    pub(super) fn offer(&mut self, to: Key, key: Key, protocol: Protocol) {
-        let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
-        let (len, memory, address) = (
-            request.cursor.len(),
-            request.cursor.memory(),
-            request.cursor.address(),
-        );
-        let mut offer = wire::Offer {
-            len: len as u64,
-            request: key.to_bits(),
-            memory: memory as u8,
-            chunks: 1,
-            ..Default::default()
-        };
-        if endpoint.claims.board.is_none() {
-            endpoint.claims.board = endpoint
-                .route
-                .and_then(|route| self.net[route.iface].board(route.link));
-        }
-        if let Protocol::Shared(_) = protocol {
-            offer.chunks = len.div_ceil(CHUNK).clamp(2, MAX_CHUNKS) as u32;
-        }
-        let claim = address
-            .filter(|_| len > 0)
-            .and_then(|_| endpoint.claims.open(offer.chunks));
-        let mut exported = None;
-        if let (Some((slot, serial)), Some(address)) = (claim, address) {
-            (offer.slot, offer.serial, offer.address) = (slot, serial, address as u64);
-            exported = protocol
-                .lane()
-                .and_then(|lane| self.core.export(to, lane, address, len));
-        } else if protocol == Protocol::Lent
-            && let Some(loan) = self.core.lend(to, key)
-        {
-            (offer.address, exported) = (address.unwrap_or(0) as u64, Some(loan));
-        }
-        let mut memory_key = std::mem::take(&mut self.core.memory_key);
-        memory_key.truncate(exported.map_or(0, |_| LONGEST_KEY));
-        (offer.transport, offer.key_len) = (exported.unwrap_or(0), memory_key.len() as u8);
-        self.announce_offer(to, key, &offer, &memory_key, claim);
-        self.core.memory_key = memory_key;
-    }
-
-    #[inline(always)]
-    fn announce_offer(
-        &mut self,
-        to: Key,
-        key: Key,
-        offer: &wire::Offer,
-        memory_key: &[u8],
-        claim: Option<(u16, u32)>,
-    ) {
-        self.core.counters.offers += 1;
-        let request = &mut self.core.requests[key];
-        let Op::Send(send) = &mut request.op else {
-            return;
-        };
-        (send.claim, send.chunks, send.lent) = (claim, offer.chunks, offer.transport == LENT);
-        let id = if send.active.is_some() {
-            id::ACTIVE_OFFER
-        } else if self.core.endpoints[to].stream.is_offering(key) {
-            id::STREAM_OFFER
-        } else {
-            id::TAG_OFFER
-        };
-        let word = send.word;
-        if request.owned.is_none()
-            && let Some(sent) = self.send_now(to, id, word, [offer.as_bytes(), memory_key])
-        {
-            self.core.budget -= MESSAGE_WEIGHT as isize;
-            self.core.expect_invitation(to, key);
-            return self.core.message_sent(to, key, id, sent);
-        }
-        let own_header = self.core.requests[key].owned.as_deref().unwrap_or_default();
-        let header = [offer.as_bytes(), memory_key, own_header];
-        self.core.endpoints[to].start(key, id, word, &header, 0);
-    }
-
     /// Moves an offer that a receive has matched, and those that wait right behind it. The sender
     /// is invited to all of them first, so that it writes some while we read others.
-    pub(super) fn fetch(&mut self, first: Key) {
+    pub(in crate::raw) fn fetch(&mut self, first: Key) {
         let mut reads = std::mem::take(&mut self.core.reads);
         let mut next = Some(first);
         while let Some(held) = next {
@@ -303,60 +209,6 @@ impl Engine {
             (self.core).conclude(held, |offered| offered.read = Some(result));
         }
     }
-
-    /// Writes what the receiver has not taken of a send's payload.
-    pub(super) fn help(&mut self, key: Key, help: wire::Help, remote_key: &[u8]) {
-        let Some(Request {
-            op: Op::Send(send),
-            step: Step::Awaiting,
-            endpoint: Some(to),
-            cursor,
-            ..
-        }) = self.core.requests.get(key)
-        else {
-            return;
-        };
-        let (to, claim, chunks, len, alone) =
-            (*to, send.claim, send.chunks, cursor.len(), help.alone != 0);
-        let lane = self.core.lane_for(to, help.transport, cursor.memory());
-        let mut result = (alone && lane.is_none()).then_some(Err(Status::Unsupported));
-        let take = |core: &Core| -> Option<Taken> {
-            core.endpoints[to]
-                .claims
-                .view(claim?)?
-                .take_back(if alone || help.whole != 0 { chunks } else { 1 })
-        };
-        while let (Some(lane), None | Some(Ok(()))) = (lane, result)
-            && let Some(taken) = take(&self.core)
-        {
-            match self.copy_range(
-                to,
-                lane,
-                key,
-                Direction::Put,
-                help.address,
-                bytes_of(len, chunks, taken.chunks),
-                remote_key,
-            ) {
-                Ok(Sent::Queued) => {
-                    self.core.requests[key].step = Step::Copying;
-                    return;
-                }
-                sent => result = Some(sent.map(drop)),
-            }
-            if taken.is_last {
-                break;
-            }
-        }
-        let Some(result) = result else { return };
-        // Ahead of the claim word, whose line would have to cross first.
-        let report = wire::Ack::new(result);
-        self.say(to, id::HELPED, key.to_bits(), [&[], report.as_bytes()]);
-        let claim = || self.core.endpoints.get(to)?.claims.view(claim?);
-        if result.is_ok() && (claim().is_some_and(Claim::end_writes) || alone) {
-            self.core.acknowledged(to, key.to_bits(), report);
-        }
-    }
 }
 
 impl Core {
@@ -366,24 +218,6 @@ impl Core {
             Some((message.from, offered))
         } else {
             None
-        }
-    }
-
-    /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
-    /// for the invitation on fetching the start of that.
-    fn expect_invitation(&self, to: Key, key: Key) {
-        let Request { op, cursor, .. } = &self.requests[key];
-        if let &Op::Send(Outbound {
-            chunks: chunks @ 2..,
-            ..
-        }) = op
-            && let Some(address) = cursor.address()
-            && self.endpoints[to].requests == 1
-        {
-            let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
-            for line in 0..share.len().min(FETCHED_AHEAD) / LINE {
-                prefetch((address + share.start + line * LINE) as *const u8);
-            }
         }
     }
 
@@ -437,7 +271,7 @@ impl Core {
     }
 
     /// Records that one end has stopped copying, and ends the receive if both have.
-    fn conclude(&mut self, held: Key, record: impl FnOnce(&mut Offered)) {
+    pub(super) fn conclude(&mut self, held: Key, record: impl FnOnce(&mut Offered)) {
         let Some(message) = self.held.get_mut(held) else {
             return;
         };
@@ -486,49 +320,6 @@ impl Core {
         self.finish(key, Ok(()));
     }
 
-    /// A device has ended the write of all of a send's payload.
-    fn wrote(&mut self, key: Key, result: Result<(), Status>) {
-        let Some(to) = self.requests[key].endpoint else {
-            return;
-        };
-        let report = wire::Ack::new(result);
-        self.tell(to, id::HELPED, key.to_bits(), &[report.as_bytes()]);
-        if result.is_ok() {
-            self.finish(key, Ok(()));
-        }
-    }
-
-    /// A device has ended the copy that a request was waiting for.
-    pub fn copied(&mut self, key: Key, result: Result<(), Status>) {
-        let Some(request) = self.requests.get_mut(key) else {
-            return;
-        };
-        if request.flight.is_under_way() {
-            return self.stripe_ended(key, result);
-        }
-        request.step = Step::Awaiting;
-        match (&request.op, request.outcome.result) {
-            (
-                &Op::Receive(Receive {
-                    offer: Some(held), ..
-                }),
-                Ok(()),
-            ) => self.conclude(held, |it| it.read = Some(result)),
-            (
-                &Op::Receive(Receive {
-                    offer: Some(held), ..
-                }),
-                Err(_),
-            ) => {
-                self.discard(held);
-                self.finish(key, result);
-            }
-            (Op::Send(_), Ok(())) => self.wrote(key, result),
-            (Op::Access(_), Ok(())) => self.access_copied(key, result),
-            _ => self.finish(key, result),
-        }
-    }
-
     /// Whether the sender may be writing to this request's buffer. Keeps it from starting on more.
     pub fn is_exposed(&self, request: &Request) -> bool {
         let exposed = || {
@@ -541,57 +332,6 @@ impl Core {
             Some(offered.seal(&self.endpoints.get(request.endpoint?)?.their_board))
         };
         exposed().unwrap_or(false)
-    }
-
-    /// Takes back a send's offer. Returns false if the receiver already has the payload.
-    pub fn withdraw(&mut self, key: Key) -> bool {
-        let Request {
-            op: Op::Send(Outbound { claim, lent, .. }),
-            endpoint: Some(to),
-            ..
-        } = &mut self.requests[key]
-        else {
-            return true;
-        };
-        if std::mem::take(lent) {
-            self.loans.end(key);
-        }
-        claim
-            .take()
-            .is_none_or(|claim| self.endpoints[*to].claims.withdraw(claim))
-    }
-
-    pub fn pulled(&mut self, by: Key, request: u64, pull: wire::Pull) {
-        if let Some((
-            key,
-            Request {
-                op: Op::Send(send),
-                step: Step::Awaiting,
-                ..
-            },
-        )) = self.named(by, request)
-            && pull.request != 0
-            && send.ticket == 0
-        {
-            (send.pulled_by, send.ticket) = (pull.request, pull.ticket);
-            self.withdraw(key);
-            match pull.ticket != 0 && self.suits_stripes(by, key) {
-                true => self.chores.push_back(Chore::Stripe(key)),
-                false => self.send_as_data(by, key),
-            }
-        }
-    }
-
-    pub fn help_wanted(&mut self, by: Key, request: u64, bytes: &[u8]) -> Result<(), Status> {
-        let (help, remote_key) = wire::split(bytes)?;
-        if let Some((key, _)) = self.named(by, request) {
-            let mut copy = None;
-            if !remote_key.is_empty() {
-                (copy.insert(self.pool.get(remote_key.len())?)).copy_from_slice(remote_key);
-            }
-            self.chores.push_back(Chore::Help(key, help, copy));
-        }
-        Ok(())
     }
 
     pub fn helped(&mut self, from: Key, request: u64, ack: wire::Ack) {

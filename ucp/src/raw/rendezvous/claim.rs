@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use uct::Board;
 
-use super::direct::PAGE;
+use crate::raw::direct::PAGE;
 
 const COUNT_BITS: u32 = 19;
 const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
@@ -27,7 +27,7 @@ pub(super) const MAX_CHUNKS: usize = COUNT_MASK as usize;
 
 /// The sender's side of a link's board.
 #[derive(Default)]
-pub(super) struct Claims {
+pub(in crate::raw) struct Claims {
     pub board: Option<Board>,
     free: Vec<u16>,
     used: usize,
@@ -46,7 +46,7 @@ impl Claims {
         Some((slot, self.serial))
     }
 
-    pub fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
+    pub(super) fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
         Some(Claim {
             word: self.board.as_ref()?.ours().get(usize::from(slot))?,
             serial,
@@ -83,6 +83,16 @@ pub(super) struct Taken {
     pub chunks: Range<u32>,
     /// Whether they were the last. Asking for more would only take the word from the peer's cache.
     pub is_last: bool,
+}
+
+/// How far the receiver had got when the sender ended its writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reader {
+    /// It has yet to look at the word again, and will then see that.
+    Busy,
+    /// It has given up, and waits until its buffer is left alone.
+    Stopped,
+    Done,
 }
 
 fn untaken(word: u64) -> Range<u32> {
@@ -133,9 +143,13 @@ impl Claim<'_> {
         Some(Taken { chunks, is_last })
     }
 
-    /// Sender: declares all that it took written. Returns whether that completes the payload.
-    pub fn end_writes(self) -> bool {
-        (self.exchange(|word| Some(word & !WRITING))).is_some_and(|old| old & COMMITTED != 0)
+    /// Sender: declares all that it took written.
+    pub fn end_writes(self) -> Reader {
+        match self.exchange(|word| Some(word & !WRITING)) {
+            Some(old) if old & COMMITTED != 0 => Reader::Done,
+            Some(old) if old & SEALED == 0 => Reader::Busy,
+            _ => Reader::Stopped,
+        }
     }
 
     /// Sets flags, and returns whether the sender is writing.
@@ -231,14 +245,14 @@ mod tests {
             assert!(claim.take_front(1).is_some() && claim.take_back(1).is_some());
         };
         share();
-        assert!(!claim.end_writes());
+        assert_eq!(claim.end_writes(), Reader::Busy);
         assert!(claim.commit() == Some(true) && !claim.withdraw());
         share();
         assert_eq!(claim.commit(), Some(false));
-        assert!(claim.end_writes() && !claim.withdraw());
+        assert!(claim.end_writes() == Reader::Done && !claim.withdraw());
         share();
         assert!(claim.seal() && claim.take_back(1).is_none());
-        assert!(!claim.end_writes());
+        assert_eq!(claim.end_writes(), Reader::Stopped);
         assert!(!claim.seal() && claim.withdraw());
         // A write that fails is never declared.
         share();

@@ -1,0 +1,54 @@
+//! Rendezvous: the sender offers a payload, and the receiver decides how it moves.
+//!
+//! | The receiver | Then | The sender completes on |
+//! |---|---|---|
+//! | reads it over a one-sided lane | `MATCHED` | the `MATCHED` |
+//! | sends `HELP` and reads from the front, while the sender writes from the back | `HELPED` or `MATCHED`, at least from the end that is last | its own write, or else the `MATCHED` |
+//! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
+//! | reads it through network cards, as [`rails`](super::rails) describes | `MATCHED` | the `MATCHED` |
+//! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
+//! | sends `PULL`, also if any of those fails | `DATA` | sending it |
+
+mod claim;
+mod receiver;
+mod sender;
+
+use ucs::{Status, slab::Key};
+
+pub(super) use self::claim::Claims;
+pub(super) use self::receiver::Offered;
+use super::engine::Core;
+use super::request::{Op, Receive, Step};
+
+impl Core {
+    /// A device has ended the copy that a request was waiting for.
+    pub fn copied(&mut self, key: Key, result: Result<(), Status>) {
+        let Some(request) = self.requests.get_mut(key) else {
+            return;
+        };
+        if request.flight.is_under_way() {
+            return self.stripe_ended(key, result);
+        }
+        request.step = Step::Awaiting;
+        match (&request.op, request.outcome.result) {
+            (
+                &Op::Receive(Receive {
+                    offer: Some(held), ..
+                }),
+                Ok(()),
+            ) => self.conclude(held, |it| it.read = Some(result)),
+            (
+                &Op::Receive(Receive {
+                    offer: Some(held), ..
+                }),
+                Err(_),
+            ) => {
+                self.discard(held);
+                self.finish(key, result);
+            }
+            (Op::Send(_), Ok(())) => self.wrote(key, result),
+            (Op::Access(_), Ok(())) => self.access_copied(key, result),
+            _ => self.finish(key, result),
+        }
+    }
+}
