@@ -65,7 +65,9 @@ impl Offered {
 
     /// Lets the sender start no more writes, and says whether one may be under way.
     fn seal(&self, board: &Option<Board>) -> bool {
-        self.invited && self.written.is_none() && self.claim(board).is_some_and(Claim::seal)
+        // Once we have committed, the sender may end by itself, so its report must be taken.
+        let is_writing = || self.read == Some(Ok(())) || self.claim(board).is_some_and(Claim::seal);
+        self.invited && self.written.is_none() && is_writing()
     }
 }
 
