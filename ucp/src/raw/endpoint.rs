@@ -16,7 +16,6 @@ use super::inbound::Inbound;
 use super::outbound::{Controls, Outgoing};
 use super::rails::{Landing, Rail};
 use super::rendezvous::Claims;
-use super::request::Step;
 use super::select::Plan;
 use super::stream::Stream;
 use super::{EndpointId, Event, origin, wire};
@@ -371,7 +370,7 @@ impl Core {
         involved.sort_unstable();
         for (_, key) in involved {
             match self.requests.get_mut(key) {
-                Some(request) if request.step == Step::Copying => request.note(Err(cause)),
+                Some(request) if request.is_copying() => request.note(Err(cause)),
                 _ => self.cut_short(key, cause),
             }
         }
@@ -385,7 +384,7 @@ impl Core {
             .iter()
             .filter(|(_, it)| endpoint.is_none() || it.endpoint == endpoint);
         involved.fold(false, |found, (_, it)| {
-            found | (it.step == Step::Copying) | self.is_exposed(it)
+            found | it.is_copying() | self.is_exposed(it)
         })
     }
 }

@@ -328,8 +328,13 @@ impl Engine {
             return false;
         };
         self.core.chores.pop_front();
-        self.say(endpoint, id::MATCHED, request, [&[]; 2]);
+        self.confirm(endpoint, request);
         true
+    }
+
+    #[inline]
+    fn confirm(&mut self, to: Key, request: u64) {
+        self.say(to, id::MATCHED, request, [&[]; 2]);
     }
 
     #[inline(never)]
@@ -397,7 +402,7 @@ impl Engine {
             }
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
-            Chore::Confirm(endpoint, request) => self.say(endpoint, id::MATCHED, request, [&[]; 2]),
+            Chore::Confirm(endpoint, request) => self.confirm(endpoint, request),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Filled(endpoint) => self.core.stream_filled(endpoint),
             Chore::Stripe(request) => self.stripe(request),

@@ -137,7 +137,7 @@ impl Endpoint {
 
 /// Sends a message that is too short to be cut.
 #[inline(always)]
-pub(super) fn send_whole(
+pub(super) fn send_parts(
     iface: &mut dyn Iface,
     link: Link,
     id: u8,
@@ -187,7 +187,7 @@ impl Engine {
         parts: [&[u8]; 2],
     ) -> Option<Sent> {
         let route = self.core.clear_route(to)?;
-        let sent = send_whole(&mut self.net[route.iface], route.link, id, word, parts);
+        let sent = send_parts(&mut self.net[route.iface], route.link, id, word, parts);
         sent.ok().filter(|&sent| sent != Sent::Busy)
     }
 

@@ -48,6 +48,8 @@ pub(super) struct Outbound {
     pub chunks: u32,
     /// The receiver's request, once it has asked for the payload.
     pub pulled_by: u64,
+    /// Whether the receiver has all of its payload, and only the report of that has yet to leave.
+    pub delivered: bool,
     /// Whether cards may be reading its buffer.
     pub lent: bool,
     /// The receiver's ticket, while its payload travels in stripes.

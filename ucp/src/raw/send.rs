@@ -7,9 +7,10 @@ use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
+use super::endpoint::Route;
 use super::engine::Engine;
 use super::flush::Duty;
-use super::outbound::{MESSAGE_WEIGHT, send_whole};
+use super::outbound::{MESSAGE_WEIGHT, send_parts};
 use super::request::{Op, Outbound, Request, Step};
 use super::select::Protocol;
 use super::wire::{self, id};
@@ -27,6 +28,7 @@ impl Outbound {
             claim: None,
             chunks: 0,
             pulled_by: 0,
+            delivered: false,
             lent: false,
             ticket: 0,
         }
@@ -44,17 +46,25 @@ impl Outbound {
 }
 
 impl Engine {
+    /// The link on which a message of this length may go straight from the call.
+    #[inline(always)]
+    fn short_route(&self, to: Key, len: usize) -> Option<Route> {
+        let endpoint = self.core.endpoints.get(to)?;
+        if len >= endpoint.inline_below || self.core.budget <= 0 {
+            cold_path();
+            return None;
+        }
+        endpoint.route
+    }
+
     /// [`send_short`](Self::send_short) if that takes no decision. It cannot panic.
     #[inline(always)]
     pub(super) fn send_at_once(&mut self, to: Key, id: u8, word: u64, bytes: &[u8]) -> bool {
         let len = bytes.len();
         let is_sent = len <= uct::Worker::LONGEST_AT_ONCE
-            && self.core.budget > 0
-            && (self.core.endpoints.get(to))
-                .and_then(|it| it.route.filter(|_| len < it.inline_below))
-                .is_some_and(|it| {
-                    (self.net).send_at_once(it.iface, it.link, Message { id, word, bytes })
-                });
+            && self.short_route(to, len).is_some_and(|it| {
+                (self.net).send_at_once(it.iface, it.link, Message { id, word, bytes })
+            });
         if is_sent {
             self.core.budget -= MESSAGE_WEIGHT as isize;
             self.core.counters.short_sends += 1;
@@ -72,16 +82,11 @@ impl Engine {
         parts: [&[u8]; 2],
     ) -> Option<Sent> {
         let [header, payload] = parts;
-        let endpoint = self.core.endpoints.get(to)?;
         let len = header.len() + payload.len();
-        if len >= endpoint.inline_below || self.core.budget <= 0 {
-            cold_path();
-            return None;
-        }
-        let route = endpoint.route?;
+        let route = self.short_route(to, len)?;
         // Even if it finds no room, which spares a register.
         self.core.budget -= (len + MESSAGE_WEIGHT) as isize;
-        let sent = send_whole(&mut self.net[route.iface], route.link, id, word, parts);
+        let sent = send_parts(&mut self.net[route.iface], route.link, id, word, parts);
         if sent == Ok(Sent::Done) && !self.core.armed {
             self.core.counters.short_sends += 1;
             return Some(Sent::Done);
@@ -126,10 +131,9 @@ impl Engine {
         bytes: &[u8],
         cookie: u64,
     ) -> Option<RequestId> {
-        let (lead, endpoint) = (self.sync_lead(bytes), self.core.endpoints.get(to)?);
+        let lead = self.sync_lead(bytes);
         let len = size_of_val(&lead) + bytes.len();
-        let route =
-            (endpoint.route).filter(|_| len < endpoint.inline_below && self.core.budget > 0)?;
+        let route = self.short_route(to, len)?;
         let message = Message {
             id: id::TAG_LONG,
             word: tag,
@@ -336,7 +340,9 @@ impl Engine {
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
         let Op::Send(send) = &request.op else { return };
         let (len, memory) = (request.cursor.len(), request.cursor.memory());
-        if send.pulled_by != 0 {
+        if send.delivered {
+            return self.core.end_delivered(to, key);
+        } else if send.pulled_by != 0 {
             return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
         }
         let flags = send.active.unwrap_or_default();

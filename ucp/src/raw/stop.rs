@@ -6,7 +6,6 @@ use ucs::{Status, slab::Key};
 use uct::{Caps, MemoryType};
 
 use super::engine::Engine;
-use super::request::Step;
 
 /// How long to wait for copies before asking whether their peers are stopped, and between asking.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -61,7 +60,7 @@ impl Engine {
         // Peers write host memory only with their own cores. A device's copy cannot be called off.
         let needs_device = core.requests.iter().any(|(_, it)| {
             it.endpoint == Some(key)
-                && (it.step == Step::Copying
+                && (it.is_copying()
                     || it.cursor.memory() != MemoryType::Host && core.is_exposed(it))
         });
         let lane = endpoint.lanes.iter().find_map(|lane| {

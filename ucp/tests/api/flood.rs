@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
+use std::thread;
 
 use crate::harness::*;
 use crate::memory::resident;
@@ -12,6 +14,7 @@ on_every_route!(
     active_payloads_stay_under_the_cap,
     stream_bytes_stay_under_the_cap,
 );
+on_routes!([cma = Cma] a_shared_copy_behind_a_full_link_ends_only_once_its_receiver_can);
 
 const CAP: Settings = &[("MAX_UNEXPECTED", "1m")];
 const LEN: usize = 4000;
@@ -119,5 +122,37 @@ fn a_tcp_link_is_not_read_on_once_its_sender_is_to_be_throttled() {
     for (tag, send) in (0..).zip(sends) {
         let got = pair.finish(pair.b.recv(tag, vec![0; LEN]).start()).unwrap();
         assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
+    }
+}
+
+/// The sender writes last, and has no room to say so.
+fn a_shared_copy_behind_a_full_link_ends_only_once_its_receiver_can(route: Route) {
+    let sharing = &[("RNDV_THRESH", "64k"), ("RNDV_SCHEME", "put_zcopy")];
+    let (len, pair) = (2 << 20, Pair::multi(route, sharing));
+    let whole = pattern(1, len);
+    for _ in 0..10 {
+        pair.exchange(1);
+        pair.settle();
+        // Only the receiver's half has pages yet, so it ends first.
+        let mut buffer = vec![0; 32 * len];
+        buffer[..len / 2].fill(1);
+        let receive = pair.b.recv(1, buffer).start();
+        let send = pair.ab.send(1, whole.clone()).start();
+        (0..20_000).for_each(|_| pair.ab.send(2, "filler").start().detach());
+        let (both, has_read) = (Barrier::new(2), AtomicBool::new(false));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                both.wait();
+                until(|| pair.a.progress() == 0 && has_read.load(Relaxed));
+            });
+            both.wait();
+            pair.b.progress();
+            has_read.store(true, Relaxed);
+        });
+        if send.is_done() {
+            until(|| pair.b.progress() == 0 && receive.is_done());
+        }
+        assert_same(pair.finish(receive).unwrap().bytes(), &whole);
+        pair.finish(send).unwrap();
     }
 }

@@ -19,8 +19,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::Private;
 use crate::host::{self, Host};
 
-/// Changes with the packets, the segment, the records and the doorbell.
-pub(super) const VERSION: u8 = 5;
+/// Changes with the packets, the segment, the records, the board's words and the doorbell.
+pub(super) const VERSION: u8 = 6;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// What came with a packet. A file is missing if the sender attached none, or if this process has

@@ -53,7 +53,7 @@ impl Claims {
         })
     }
 
-    /// Frees a slot. Returns false if the receiver had committed.
+    /// Frees a slot. Returns false if the receiver has all of the payload.
     pub fn withdraw(&mut self, claim: (u16, u32)) -> bool {
         self.free.push(claim.0);
         self.view(claim).is_none_or(Claim::withdraw)

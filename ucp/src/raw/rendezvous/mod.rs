@@ -5,7 +5,7 @@
 //! | reads it over a one-sided lane | `MATCHED` | the `MATCHED` |
 //! | sends `HELP` and reads from the front, while the sender writes from the back | `HELPED` or `MATCHED`, at least from the end that is last | its own write, or else the `MATCHED` |
 //! | sends `HELP` and leaves it all to the sender | `HELPED` | its own write |
-//! | reads it through network cards, as [`rails`](super::rails) describes | `MATCHED` | the `MATCHED` |
+//! | reads it through network cards, as [`rails`](super::rails) describes | `ACK` | the `ACK` |
 //! | sends `PULL` with a ticket | `STRIPE`s on the rails, `ACK` | the `ACK` |
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 

@@ -352,16 +352,8 @@ impl Core {
         let Some(&held) = self.endpoints[from].offers.get(&request) else {
             return;
         };
-        match self
-            .offered(held)
-            .and_then(|(_, offered)| Some((offered.taker?, offered)))
-        {
-            Some((key, offered)) => {
-                offered.retracted = true;
-                if self.requests[key].step != Step::Copying {
-                    self.conclude(held, |_| {});
-                }
-            }
+        match self.matched_offer(held) {
+            Some(_) => self.conclude(held, |offered| offered.retracted = true),
             None => self.lose(held, Status::Canceled),
         }
     }

@@ -176,7 +176,7 @@ impl Engine {
             say(self);
         }
         if reader == Reader::Done || alone && result.is_ok() {
-            self.core.acknowledged(to, key.to_bits(), report);
+            self.core.end_delivered(to, key);
         }
     }
 }
@@ -208,14 +208,36 @@ impl Core {
         let report = wire::Ack::new(result);
         self.tell(to, id::HELPED, key.to_bits(), &[report.as_bytes()]);
         if result.is_ok() {
-            self.finish(key, Ok(()));
+            self.end_delivered(to, key);
+        }
+    }
+
+    /// Ends a send whose receiver lacks only its `HELPED`, as soon as that has left. Any earlier, the
+    /// program might make no more progress.
+    pub fn end_delivered(&mut self, to: Key, key: Key) {
+        let (Some(endpoint), request) = (self.endpoints.get_mut(to), &mut self.requests[key])
+        else {
+            return self.finish(key, Ok(()));
+        };
+        request.step = Step::Awaiting;
+        if endpoint.controls.is_empty() {
+            self.acknowledged(to, key.to_bits(), wire::Ack::default());
+        } else if let Op::Send(send) = &mut request.op {
+            send.delivered = true;
+            endpoint.replies.push_back(key);
         }
     }
 
     /// Takes back a send's offer. Returns false if the receiver already has the payload.
     pub fn withdraw(&mut self, key: Key) -> bool {
         let Request {
-            op: Op::Send(Outbound { claim, lent, .. }),
+            op:
+                Op::Send(Outbound {
+                    claim,
+                    lent,
+                    delivered,
+                    ..
+                }),
             endpoint: Some(to),
             ..
         } = &mut self.requests[key]
@@ -225,9 +247,8 @@ impl Core {
         if std::mem::take(lent) {
             self.loans.end(key);
         }
-        claim
-            .take()
-            .is_none_or(|claim| self.endpoints[*to].claims.withdraw(claim))
+        let withdraw = |claim| self.endpoints[*to].claims.withdraw(claim);
+        claim.take().is_none_or(withdraw) && !*delivered
     }
 
     pub fn pulled(&mut self, by: Key, request: u64, pull: wire::Pull) {
