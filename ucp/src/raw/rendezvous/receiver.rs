@@ -91,9 +91,13 @@ impl Engine {
                 reads.push((held, whole));
             }
         }
+        // Our own halves come first. To take one that the sender was about to write would move its
+        // lines between the cores for nothing.
+        if reads.len() > 1 {
+            reads.retain(|&(held, whole)| !self.read_offer(held, whole, true));
+        }
         for (held, whole) in reads.drain(..) {
-            self.read_offer(held, whole);
-            self.confirm_next();
+            self.read_offer(held, whole, false);
         }
         self.core.reads = reads;
     }
@@ -168,15 +172,17 @@ impl Engine {
         readable.is_some()
     }
 
-    fn read_offer(&mut self, held: Key, whole: bool) {
+    /// Reads what the sender has not taken of an offer, or `only_half` of one that has two chunks.
+    /// Returns whether our reads are over.
+    fn read_offer(&mut self, held: Key, whole: bool, only_half: bool) -> bool {
         let Some((from, offer, key)) = self.core.matched_offer(held) else {
-            return;
+            return true;
         };
         let Some(memory) = (self.core.requests.get(key))
             .filter(|_| self.core.endpoints.contains(from))
             .map(|it| it.cursor.memory())
         else {
-            return;
+            return true;
         };
         // An earlier read may have cost us the lane.
         let lane = self
@@ -204,12 +210,17 @@ impl Engine {
             }
             if taken.is_last {
                 break;
+            } else if only_half && offer.chunks == 2 && result.is_ok() {
+                self.core.memory_key = remote_key;
+                return false;
             }
         }
         self.core.memory_key = remote_key;
         if !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
             (self.core).conclude(held, |offered| offered.read = Some(result));
+            self.confirm_next();
         }
+        true
     }
 }
 
