@@ -10,6 +10,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use ucs::{Error, Result};
 
 use crate::hints::end_speculation;
+use crate::processor::IS_AMD;
 use crate::reactor::Reactor;
 use crate::roster::Roster;
 use crate::shm::PAIRED;
@@ -40,6 +41,9 @@ pub struct Worker {
     armed: bool,
     /// Whether the last progress call found nothing.
     idle: bool,
+    /// Whether an empty poll keeps a spinning caller's loads from running far ahead, only to be undone
+    /// when their line changes. Between AMD's near cores that costs more than it saves.
+    reins_in: bool,
     process: u32,
 }
 
@@ -59,6 +63,7 @@ impl Worker {
             last_tick: now,
             armed: false,
             idle: false,
+            reins_in: !*IS_AMD,
             process: std::process::id(),
         })
     }
@@ -157,8 +162,7 @@ impl Worker {
             return self.poll_others(events, sink);
         }
         if events == 0 {
-            // A spinning caller's loads would run far ahead, and be undone when their line changes.
-            if self.idle {
+            if self.idle && self.reins_in {
                 end_speculation();
             }
             return self.count_call(0, false, sink);
