@@ -246,6 +246,7 @@ fn what_cannot_be_locked_is_copied(route: Route) {
         let (region, key) = pair.region(4 * LEN, Access::ReadWrite);
         pair.finish(pair.ab.put(pattern(1, LEN), &key, 0).start())
             .unwrap();
+        pair.finish(pair.ab.flush().start()).unwrap();
         assert_same(&contents(&region)[..LEN], &pattern(1, LEN));
 
         let refused = strict.ab.send(1, vec![0; 4 * LEN]).start();
