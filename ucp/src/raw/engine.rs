@@ -500,6 +500,17 @@ impl Core {
         self.has_work() || !self.timers.is_empty() || !self.throttling.is_empty()
     }
 
+    /// A copy of `bytes` from the pool, if there are any.
+    #[inline(always)]
+    pub fn copy_of(&mut self, bytes: &[u8]) -> Result<Option<Buffer>, Status> {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let mut copy = self.pool.get(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Ok(Some(copy))
+    }
+
     #[inline]
     pub fn next_order(&mut self) -> u64 {
         self.order += 1;

@@ -167,7 +167,7 @@ impl Engine {
     /// Queues a send behind the endpoint's earlier requests, or begins it if there are none.
     #[inline(always)]
     pub(super) fn submit_send(&mut self, to: Key, key: Key) {
-        if self.core.clear_route(to).is_none() || self.core.budget <= 0 {
+        if self.short_route(to, 0).is_none() {
             return self.core.enqueue(to, key);
         }
         self.core.requests[key].step = Step::Sending;
@@ -186,7 +186,8 @@ impl Engine {
         word: u64,
         parts: [&[u8]; 2],
     ) -> Option<Sent> {
-        let route = self.core.clear_route(to)?;
+        let endpoint = self.core.endpoints.get(to)?;
+        let route = endpoint.route.filter(|_| endpoint.inline_below > 0)?;
         let sent = send_parts(&mut self.net[route.iface], route.link, id, word, parts);
         sent.ok().filter(|&sent| sent != Sent::Busy)
     }
@@ -214,7 +215,7 @@ impl Engine {
         cookie: u64,
         op: impl FnOnce() -> Op,
     ) -> Option<Posted> {
-        let route = (self.core.clear_route(to)).filter(|_| self.core.budget > 0)?;
+        let route = self.short_route(to, 0)?;
         let bytes = cursor.whole()?;
         let result = self.net[route.iface].send(route.link, id, word, header, bytes);
         let (sent, taken) = result.ok().filter(|&(sent, _)| sent != Sent::Busy)?;
@@ -532,12 +533,6 @@ impl Engine {
 }
 
 impl Core {
-    /// The link of an endpoint that has nothing waiting to be sent.
-    #[inline(always)]
-    fn clear_route(&self, to: Key) -> Option<Route> {
-        (self.endpoints.get(to)).and_then(|it| it.route.filter(|_| it.inline_below > 0))
-    }
-
     pub fn enqueue(&mut self, endpoint: Key, request: Key) {
         self.endpoints[endpoint].queue.push_back(request);
         self.stir(endpoint);

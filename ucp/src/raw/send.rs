@@ -48,7 +48,7 @@ impl Outbound {
 impl Engine {
     /// The link on which a message of this length may go straight from the call.
     #[inline(always)]
-    fn short_route(&self, to: Key, len: usize) -> Option<Route> {
+    pub(super) fn short_route(&self, to: Key, len: usize) -> Option<Route> {
         let endpoint = self.core.endpoints.get(to)?;
         if len >= endpoint.inline_below || self.core.budget <= 0 {
             cold_path();
@@ -309,13 +309,10 @@ impl Engine {
         if let Err(status) = self.core.usable(to) {
             return Err(status).into();
         }
-        let mut owned = None;
-        if !header.is_empty() {
-            match self.core.pool.get(header.len()) {
-                Ok(copy) => owned.insert(copy).copy_from_slice(header),
-                Err(status) => return Err(status).into(),
-            }
-        }
+        let owned = match self.core.copy_of(header) {
+            Ok(copy) => copy,
+            Err(status) => return Err(status).into(),
+        };
         let key = self.core.enlist_with(
             to,
             Duty::MESSAGE,

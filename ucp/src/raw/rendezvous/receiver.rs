@@ -237,7 +237,8 @@ impl Core {
     /// Touches the start of each page that a read is about to fill. The processor then looks their
     /// addresses up together, and not one by one in the middle of the copy.
     fn expect_read(&self, key: Key, range: &Range<usize>) {
-        if let Some(address) = self.requests[key].cursor.address() {
+        let cursor = &self.requests[key].cursor;
+        if let (Some(address), MemoryType::Host) = (cursor.address(), cursor.memory()) {
             for page in range.clone().step_by(PAGE).take(PAGES_AHEAD) {
                 let start = address.wrapping_add(page) as *const u8;
                 prefetch_for_writing(start);

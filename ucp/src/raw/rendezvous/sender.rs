@@ -60,20 +60,14 @@ impl Engine {
         let room = std::mem::take(&mut self.core.memory_key);
         let memory_key = exported.map_or(&[][..], |_| &room);
         (offer.transport, offer.key_len) = (exported.unwrap_or(0), memory_key.len() as u8);
-        self.announce_offer(to, key, &offer, memory_key, claim);
+        self.announce_offer(to, key, &offer, memory_key);
         self.core.memory_key = room;
     }
 
     /// Sends the offer at once, or else makes it the outgoing message.
     #[inline(always)]
-    fn announce_offer(
-        &mut self,
-        to: Key,
-        key: Key,
-        offer: &wire::Offer,
-        memory_key: &[u8],
-        claim: Option<(u16, u32)>,
-    ) {
+    fn announce_offer(&mut self, to: Key, key: Key, offer: &wire::Offer, memory_key: &[u8]) {
+        let claim = (offer.serial != 0).then_some((offer.slot, offer.serial));
         self.core.counters.offers += 1;
         let request = &mut self.core.requests[key];
         let Op::Send(send) = &mut request.op else {
@@ -275,10 +269,7 @@ impl Core {
     pub fn help_wanted(&mut self, by: Key, request: u64, bytes: &[u8]) -> Result<(), Status> {
         let (help, remote_key) = wire::split(bytes)?;
         if let Some((key, _)) = self.named(by, request) {
-            let mut copy = None;
-            if !remote_key.is_empty() {
-                (copy.insert(self.pool.get(remote_key.len())?)).copy_from_slice(remote_key);
-            }
+            let copy = self.copy_of(remote_key)?;
             self.chores.push_back(Chore::Help(key, help, copy));
         }
         Ok(())
