@@ -35,7 +35,7 @@ impl Worker {
         let polled = engine.progress();
         if polled != 0 {
             // The first event is often the only one, and then the program is waiting for it.
-            if let Some((cookie, outcome)) = engine.next_completion() {
+            if let Some((cookie, outcome)) = engine.next_success() {
                 let is_last = !engine.has_events();
                 drop(engine);
                 // SAFETY: it is the engine's completion.
@@ -93,13 +93,14 @@ impl Worker {
         if !self.backlogged.get() {
             // SAFETY: they are the engine's completions.
             let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
-            count = self.engine().take_completions(end);
+            count = self.engine().take_successes(end);
+            count += self.call_back_receives();
         }
         loop {
             // Any callback may have started a backlog, whose events are the older ones.
             if self.backlogged.get() {
                 self.dispatch_backlogged(0);
-            } else if let Some((cookie, outcome)) = self.next_completion() {
+            } else if let Some((cookie, outcome)) = self.next_success() {
                 // SAFETY: it is the engine's completion.
                 unsafe { self.complete(cookie, outcome) };
             } else {
@@ -109,6 +110,38 @@ impl Worker {
             }
             count += 1;
         }
+    }
+
+    /// Dispatches the oldest events for as long as they are successes that end plainly, and the one
+    /// after those.
+    #[inline(never)]
+    fn call_back_receives(&self) -> usize {
+        let mut count = 0;
+        while let Some((cookie, outcome)) = self.idle_engine().and_then(|mut it| it.next_success())
+        {
+            count += 1;
+            // SAFETY: it is the engine's completion.
+            if !unsafe { end_plainly(cookie, outcome, false) } {
+                self.dispatch_other(cookie, outcome.word, outcome.len);
+            }
+            if self.backlogged.get() {
+                break;
+            }
+        }
+        count
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn dispatch_other(&self, cookie: u64, word: u64, len: usize) {
+        self.dispatch(Event::Completed(
+            cookie,
+            Outcome {
+                result: Ok(()),
+                len,
+                word,
+            },
+        ));
     }
 
     #[cold]
@@ -123,8 +156,8 @@ impl Worker {
 
     /// The engine is free again when this returns.
     #[inline(always)]
-    fn next_completion(&self) -> Option<(u64, Outcome)> {
-        self.engine().next_completion()
+    fn next_success(&self) -> Option<(u64, Outcome)> {
+        self.engine().next_success()
     }
 
     /// # Safety

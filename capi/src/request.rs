@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::mem::{offset_of, transmute};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
@@ -340,8 +341,14 @@ impl Request {
 
     #[inline(always)]
     fn free_locked(&self) {
-        self.callback.set(None);
-        self.release_locked();
+        if self.is(Marks::RELEASED | Marks::EXTERNAL) || self.status() == Code::IN_PROGRESS {
+            cold_path();
+            self.callback.set(None);
+            return self.release_locked();
+        }
+        self.marks.set(Marks::RELEASED);
+        // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
+        unsafe { self.worker().pool.put(self.header()) };
     }
 
     fn memory(&self) -> MemoryType {

@@ -64,15 +64,34 @@ fn receive_later(
     (tag, mask): (u64, u64),
     how: (Params, Effort),
 ) -> Option<Reply> {
-    // SAFETY: `postpone` passes a range that outlives the operation.
-    postpone(
+    let mut is_lone = false;
+    let posted = postpone(
         worker,
         Kind::TagReceive.into(),
         buffer,
         how,
         #[inline(always)]
-        |engine, range, cookie| unsafe { engine.tag_recv_later(tag, mask, range, cookie) },
-    )
+        |engine, range, cookie| {
+            // SAFETY: `postpone` passes a range that outlives the operation.
+            let id = unsafe { engine.tag_recv_later(tag, mask, range, cookie) }?;
+            is_lone = engine.awaits_one();
+            Some(id)
+        },
+    )?;
+    Some(if is_lone {
+        expect(worker, posted)
+    } else {
+        posted
+    })
+}
+
+/// Passes the reply on, so that the call is a jump and its caller saves no registers.
+#[inline(never)]
+extern "C" fn expect(worker: &Worker, posted: Reply) -> Reply {
+    if let Some(mut engine) = worker.idle_engine() {
+        engine.expect();
+    }
+    std::hint::black_box(posted)
 }
 
 #[inline(always)]

@@ -44,6 +44,13 @@ pub(super) struct Spot(Iov);
 impl Spot {
     pub const NOWHERE: Self = Self(Iov { address: 1, len: 0 });
 
+    /// # Safety
+    /// As for [`Cursor::new`], and the range is in host memory.
+    #[inline(always)]
+    pub unsafe fn new(range: Iov) -> Self {
+        Self(range)
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.0.len
@@ -96,11 +103,10 @@ impl Spot {
 impl From<Spot> for Cursor {
     #[inline(always)]
     fn from(Spot(range): Spot) -> Self {
-        Self::with(
-            Shape::Contiguous(range.address),
-            MemoryType::Host,
-            range.len,
-        )
+        match range {
+            Iov { len: 0, .. } => Self::EMPTY,
+            Iov { address, len } => Self::with(Shape::Contiguous(address), MemoryType::Host, len),
+        }
     }
 }
 

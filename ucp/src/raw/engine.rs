@@ -439,10 +439,10 @@ impl Engine {
         self.core.events.pop()
     }
 
-    /// The oldest event, if it is a completion.
+    /// The oldest event, if it is a completion that reports success.
     #[inline(always)]
-    pub fn next_completion(&mut self) -> Option<(u64, Outcome)> {
-        self.core.events.pop_completion()
+    pub fn next_success(&mut self) -> Option<(u64, Outcome)> {
+        self.core.events.pop_success()
     }
 
     /// The oldest event, if it is an active message that is lent.
@@ -451,11 +451,11 @@ impl Engine {
         self.core.events.pop_lent()
     }
 
-    /// Takes the oldest events for as long as they are completions that `take` accepts, and returns
+    /// Takes the oldest events for as long as they are successes that `take` accepts, and returns
     /// how many. As the engine stays borrowed, that is cheaper than one at a time.
     #[inline(always)]
-    pub fn take_completions(&mut self, take: impl FnMut(u64, Outcome) -> bool) -> usize {
-        self.core.events.take_completions(take)
+    pub fn take_successes(&mut self, take: impl FnMut(u64, Outcome) -> bool) -> usize {
+        self.core.events.take_successes(take)
     }
 
     /// Whether events wait.

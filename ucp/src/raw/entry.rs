@@ -14,7 +14,7 @@ use ucs::{Status, mpool::BufferPool, slab::Key};
 use uct::{Block, MemoryType, Sent};
 
 use super::active::{self, MAX_ACTIVE_HEADER};
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Spot};
 use super::matcher::Pattern;
 use super::request::{Outbound, Request, Verb};
 use super::wire::id;
@@ -110,7 +110,10 @@ impl Engine {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
         let pattern = Pattern::new(tag, mask);
-        match self.shelve(pattern, &cursor, cookie) {
+        match (cursor.spot())
+            .and_then(|spot| self.shelve(pattern, spot, cookie))
+            .inspect(|_| self.expect())
+        {
             Some(key) => Posted::Pending(RequestId(key)),
             None => self.post_receive(pattern, cursor.moved(), cookie),
         }
@@ -126,9 +129,8 @@ impl Engine {
         cookie: u64,
     ) -> Option<RequestId> {
         // SAFETY: the module's contract.
-        let cursor =
-            unsafe { Cursor::new(&self.core.context, Data::host(range.address, range.len)) };
-        (self.shelve(Pattern::new(tag, mask), &cursor, cookie)).map(RequestId)
+        let spot = unsafe { Spot::new(range) };
+        (self.shelve(Pattern::new(tag, mask), spot, cookie)).map(RequestId)
     }
 
     /// Receives a message that a probe removed.

@@ -2,17 +2,18 @@
 
 use std::collections::VecDeque;
 
-use ucs::{Status, slab::Key};
+use ucs::slab::Key;
 
 use super::{ActiveMessage, Event, Iov, Outcome, active};
+
+const FIRST_ROOM: usize = 16;
 
 /// An event in the queue. With no destructor, the frequent kinds are written
 /// straight to their place; a copy of a value that was just built would stall the processor.
 #[derive(Clone, Copy)]
 #[repr(u8)]
 enum Entry {
-    Completed {
-        result: Result<(), Status>,
+    Succeeded {
         cookie: u64,
         word: u64,
         len: usize,
@@ -33,6 +34,15 @@ const _: () = assert!(size_of::<Entry>() == 32);
 
 impl Entry {
     #[inline(always)]
+    fn success(&self) -> Option<(u64, Outcome)> {
+        let &Self::Succeeded { cookie, word, len } = self else {
+            return None;
+        };
+        let result = Ok(());
+        Some((cookie, Outcome { result, len, word }))
+    }
+
+    #[inline(always)]
     fn lent(&self) -> Option<ActiveMessage> {
         let &Self::Lent {
             len,
@@ -50,45 +60,42 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Events {
-    /// Taken from `next` on. Callers take them all, so it soon starts over.
+    /// Those from `next` up to `end` wait. Callers take them all, so it soon starts over.
     entries: Vec<Entry>,
     next: usize,
+    end: usize,
     rare: VecDeque<Event>,
 }
 
 impl Events {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.entries.len() - self.next
+        self.end - self.next
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.end == self.next
     }
 
     #[inline(always)]
-    fn entries_with_room(&mut self) -> &mut Vec<Entry> {
-        if self.entries.len() == self.entries.capacity() {
+    fn add(&mut self) -> &mut Entry {
+        if self.end >= self.entries.len() {
             self.make_room();
         }
-        &mut self.entries
+        self.end += 1;
+        &mut self.entries[self.end - 1]
     }
 
     #[inline(always)]
     pub fn push(&mut self, event: Event) {
         match event {
-            Event::Completed(cookie, Outcome { result, len, word }) => {
-                self.entries_with_room().push(Entry::Completed {
-                    cookie,
-                    len,
-                    word,
-                    result,
-                });
+            Event::Completed(cookie, Outcome { result, len, word }) if result.is_ok() => {
+                self.succeeded(cookie, word, len);
             }
             rare => {
                 self.rare.push_back(rare);
-                self.entries_with_room().push(Entry::Rare);
+                *self.add() = Entry::Rare;
             }
         }
     }
@@ -96,134 +103,125 @@ impl Events {
     /// Queues a well-formed active message, whose bytes stay in place.
     #[inline(always)]
     pub fn lend(&mut self, from: Key, word: u64, bytes: &[u8]) {
-        self.entries_with_room().push(Entry::Lent {
+        *self.add() = Entry::Lent {
             len: bytes.len() as u32,
             from,
             word,
             address: bytes.as_ptr() as usize,
-        });
+        };
     }
 
-    /// Queues the success of a receive.
     #[inline(always)]
-    pub fn received(&mut self, cookie: u64, word: u64, len: usize) {
-        let result = Ok(());
-        self.push(Event::Completed(cookie, Outcome { result, len, word }));
+    pub fn succeeded(&mut self, cookie: u64, word: u64, len: usize) {
+        *self.add() = Entry::Succeeded { cookie, word, len };
     }
 
-    /// The same for what `next` gives, while that takes no growth. Returns how many.
+    /// The same for the items that `end` turns into a cookie, a word and a length, up to the first
+    /// that it refuses or that would take growth. Returns how many.
     #[inline(always)]
-    pub fn push_received(&mut self, mut next: impl FnMut() -> Option<(u64, u64, usize)>) -> usize {
-        // Out of its place, the compiler can keep the queue's fields in registers.
-        let mut entries = std::mem::take(&mut self.entries);
-        let before = entries.len();
-        while entries.len() != entries.capacity()
-            && let Some((cookie, word, len)) = next()
-        {
-            let result = Ok(());
-            entries.push(Entry::Completed {
-                cookie,
-                len,
-                word,
-                result,
-            });
+    pub fn succeeded_each<T>(
+        &mut self,
+        items: impl Iterator<Item = T>,
+        mut end: impl FnMut(T) -> Option<(u64, u64, usize)>,
+    ) -> usize {
+        let mut count = 0;
+        for (item, entry) in items.zip(self.entries.get_mut(self.end..).unwrap_or_default()) {
+            let Some((cookie, word, len)) = end(item) else {
+                break;
+            };
+            *entry = Entry::Succeeded { cookie, word, len };
+            count += 1;
         }
-        self.entries = entries;
-        self.entries.len() - before
+        self.end += count;
+        count
     }
 
-    /// Keeps the queue bounded for a caller that never quite empties it.
+    /// Stays bounded for a caller that never quite empties the queue.
     #[cold]
     fn make_room(&mut self) {
-        if self.next >= self.entries.len() / 2 {
-            self.entries.drain(..std::mem::take(&mut self.next));
+        if self.next > self.end / 2 {
+            self.entries.copy_within(self.next..self.end, 0);
+            self.end -= std::mem::take(&mut self.next);
+        } else {
+            self.entries
+                .resize(FIRST_ROOM.max(2 * self.end), Entry::Rare);
+        }
+    }
+
+    #[inline(always)]
+    fn oldest(&self) -> Option<&Entry> {
+        self.entries.get(self.next).filter(|_| !self.is_empty())
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, count: usize) {
+        self.next += count;
+        if self.is_empty() {
+            (self.next, self.end) = (0, 0);
         }
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Event> {
-        let Some(entry) = self.entries.get(self.next) else {
-            self.entries.clear();
-            self.next = 0;
-            return None;
-        };
-        self.next += 1;
-        match *entry {
-            Entry::Completed {
-                cookie,
-                len,
-                word,
-                result,
-            } => Some(Event::Completed(cookie, Outcome { result, len, word })),
-            Entry::Lent { .. } => entry.lent().map(Event::Active),
-            // Taken apart and rebuilt, so that the other kinds need not pass through memory.
-            Entry::Rare => match self.rare.pop_front()? {
-                Event::Failed {
-                    endpoint,
-                    cookie,
-                    cause,
-                } => Some(Event::Failed {
-                    endpoint,
-                    cookie,
-                    cause,
-                }),
-                Event::Connection(cookie, request) => Some(Event::Connection(cookie, request)),
-                Event::Active(message) => Some(Event::Active(message)),
-                Event::Completed(..) => None,
-            },
+        if let Some((cookie, outcome)) = self.pop_success() {
+            return Some(Event::Completed(cookie, outcome));
+        } else if let Some(message) = self.pop_lent() {
+            return Some(Event::Active(message));
         }
+        // Taken apart and rebuilt, so that the other kinds need not pass through memory.
+        let event = match self.rare.pop_front()? {
+            Event::Failed {
+                endpoint,
+                cookie,
+                cause,
+            } => Event::Failed {
+                endpoint,
+                cookie,
+                cause,
+            },
+            Event::Connection(cookie, request) => Event::Connection(cookie, request),
+            Event::Active(message) => Event::Active(message),
+            Event::Completed(cookie, outcome) => Event::Completed(cookie, outcome),
+        };
+        self.pass(1);
+        Some(event)
     }
 
     #[inline(always)]
-    pub fn pop_completion(&mut self) -> Option<(u64, Outcome)> {
-        let &Entry::Completed {
-            cookie,
-            len,
-            word,
-            result,
-        } = self.entries.get(self.next)?
-        else {
-            return None;
-        };
-        self.pass();
-        Some((cookie, Outcome { result, len, word }))
+    pub fn pop_success(&mut self) -> Option<(u64, Outcome)> {
+        let success = self.oldest()?.success()?;
+        self.pass(1);
+        Some(success)
     }
 
     #[inline(always)]
     pub fn pop_lent(&mut self) -> Option<ActiveMessage> {
-        let message = self.entries.get(self.next)?.lent()?;
-        self.pass();
+        let message = self.oldest()?.lent()?;
+        self.pass(1);
         Some(message)
     }
 
-    #[inline(always)]
-    fn pass(&mut self) {
-        self.next += 1;
-        if self.is_empty() {
-            self.entries.clear();
-            self.next = 0;
-        }
-    }
-
-    /// Removes the oldest events for as long as they are completions that `take` accepts, and
+    /// Removes the oldest events for as long as they are successes that `take` accepts, and
     /// returns how many.
     #[inline(always)]
-    pub fn take_completions(&mut self, mut take: impl FnMut(u64, Outcome) -> bool) -> usize {
-        let taken = self.entries[self.next..].iter().take_while(|entry| {
-            matches!(**entry, Entry::Completed { cookie, len, word, result }
-                if take(cookie, Outcome { result, len, word }))
-        });
-        let count = taken.count();
-        self.next += count;
+    pub fn take_successes(&mut self, mut take: impl FnMut(u64, Outcome) -> bool) -> usize {
+        let is_taken = |entry: &&Entry| entry.success().is_some_and(|it| take(it.0, it.1));
+        let count = (self.entries[self.next..self.end]
+            .iter()
+            .take_while(is_taken))
+        .count();
+        self.pass(count);
         count
     }
 
     /// Drops the failures, connections and held messages that `keep` refuses.
     pub fn retain_rare(&mut self, keep: impl Fn(&Event) -> bool) {
+        self.entries.truncate(self.end);
         self.entries.drain(..std::mem::take(&mut self.next));
         let mut rare = self.rare.iter();
         self.entries
             .retain(|entry| !matches!(entry, Entry::Rare) || rare.next().is_some_and(&keep));
+        self.end = self.entries.len();
         self.rare.retain(keep);
     }
 
@@ -234,7 +232,7 @@ impl Events {
 
 #[cfg(test)]
 mod tests {
-    use ucs::slab::Slab;
+    use ucs::{Status, slab::Slab};
 
     use super::*;
     use crate::raw::EndpointId;

@@ -413,7 +413,7 @@ impl Sink for Core {
     #[inline(always)]
     fn awaited(&self) -> Option<u64> {
         let only = match (self.shelf.is_empty(), self.receives.is_empty()) {
-            (false, true) => self.shelf.only(),
+            (false, true) => self.shelf.only().map(|it| it.0),
             (true, false) => self.receives.only(),
             _ => None,
         };

@@ -4,7 +4,7 @@ use ucs::{Status, slab::Key};
 use uct::{Burst, Flow, MemoryType};
 use zerocopy::IntoBytes;
 
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Spot};
 use super::engine::{Chore, Core, Engine};
 use super::held::{Envelope, Place, Source};
 use super::inbound::Target;
@@ -20,18 +20,29 @@ const MATCHED_AT_ONCE: usize = 7;
 const LONGEST_MATCHED_TOGETHER: usize = 1100;
 
 impl Engine {
-    /// Shelves a receive, if it is a plain one and no message waits.
+    /// Shelves a receive, if no message waits.
     #[inline(always)]
-    pub(super) fn shelve(&mut self, pattern: Pattern, cursor: &Cursor, cookie: u64) -> Option<Key> {
+    pub(super) fn shelve(&mut self, pattern: Pattern, spot: Spot, cookie: u64) -> Option<Key> {
         let core = &mut self.core;
-        let spot = cursor
-            .spot()
-            .filter(|_| core.unexpected.is_empty() && core.inbox.is_empty())?;
-        if core.shelf.is_empty() {
-            self.net.expect(pattern.bits, spot.len());
+        if !(core.unexpected.is_empty() && core.inbox.is_empty()) {
+            return None;
         }
         let order = core.next_order();
         core.shelf.post(pattern, spot, cookie, order)
+    }
+
+    /// Whether the receive that was just posted is a lone one, for which [`expect`](Self::expect) pays.
+    #[inline(always)]
+    pub fn awaits_one(&self) -> bool {
+        self.core.shelf.len() == 1
+    }
+
+    /// Hints that a lone receive is about to be waited for. It cannot panic.
+    #[inline(always)]
+    pub fn expect(&mut self) {
+        if let Some((pattern, len)) = self.core.shelf.only() {
+            self.net.expect(pattern.bits, len);
+        }
     }
 
     #[inline(never)]
@@ -159,7 +170,7 @@ impl Core {
     pub fn deliver_to_oldest(&mut self, tag: u64, bytes: &[u8]) -> bool {
         self.receives.is_empty()
             && (self.shelf.deliver_to_head(tag, bytes))
-                .map(|cookie| self.events.received(cookie, tag, bytes.len()))
+                .map(|cookie| self.events.succeeded(cookie, tag, bytes.len()))
                 .is_some()
     }
 
@@ -168,7 +179,7 @@ impl Core {
         let Some(cookie) = self.shelf.deliver(word, bytes) else {
             return false;
         };
-        self.events.received(cookie, word, bytes.len());
+        self.events.succeeded(cookie, word, bytes.len());
         true
     }
 

@@ -288,6 +288,19 @@ impl Memory for Ring {
     }
 
     #[inline(always)]
+    fn pass_equal(&self, places: Range<usize>, step: usize, wanted: u64) -> usize {
+        let end = places.end.div_ceil(8);
+        // SAFETY: the words are aligned, and inside the ring.
+        let words: &[AtomicU64] =
+            unsafe { slice::from_raw_parts(self.locate(0, end.saturating_mul(8)).cast(), end) };
+        let mut at = places.start / 8;
+        while (words.get(at)).is_some_and(|word| word.load(Ordering::Acquire) == wanted) {
+            at += step / 8;
+        }
+        at * 8
+    }
+
+    #[inline(always)]
     fn clear(&self, lines: Range<usize>) {
         let count = lines.len().div_ceil(LINE);
         let first = self.locate(lines.start & !7, count.saturating_mul(LINE));

@@ -78,6 +78,12 @@ impl Shelf {
         self.head == self.tail
     }
 
+    /// Holes count too.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail - self.head
+    }
+
     #[inline(always)]
     fn slot(&self, count: usize) -> usize {
         count & self.places.len().wrapping_sub(1)
@@ -87,19 +93,20 @@ impl Shelf {
     /// other peers are a step ahead.
     #[inline(always)]
     pub fn refuses(&self, tag: u64) -> bool {
-        self.is_empty() || self.only().is_some_and(|it| !it.accepts(tag))
+        self.is_empty() || self.only().is_some_and(|(it, _)| !it.accepts(tag))
     }
 
-    /// What the one receive accepts, if it is plain that there is no other.
+    /// What the one receive accepts and its length, if it is plain that there is no other.
     #[inline(always)]
-    pub fn only(&self) -> Option<Pattern> {
-        (self.tail - self.head == 1).then(|| self.places[self.slot(self.head)].pattern)
+    pub fn only(&self) -> Option<(Pattern, usize)> {
+        let place = (self.len() == 1).then(|| self.places.get(self.slot(self.head)))??;
+        Some((place.pattern, place.spot.len()))
     }
 
     /// Adds a receive, if there is room.
     #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Option<Key> {
-        if self.tail - self.head == self.places.len() {
+        if self.len() == self.places.len() {
             return None;
         }
         let slot = self.slot(self.tail);
@@ -167,9 +174,8 @@ impl Shelf {
         let first = self.slot(self.head);
         let places = self.places.get_mut(first..).unwrap_or_default();
         let count = places.len().min(self.tail - self.head);
-        let mut places = places[..count].iter_mut();
-        let count = fill_each::<SHORT>(burst, events, |tag, bytes| {
-            let place = places.next()?;
+        let places = places[..count].iter_mut();
+        let count = fill_each::<SHORT, _>(burst, places, events, |place, tag, bytes| {
             (place.pattern.accepts(tag) && bytes.len() <= place.spot.len())
                 .then(|| place.fill(bytes))
         });
@@ -184,7 +190,7 @@ impl Shelf {
         events: &mut Events,
     ) -> usize {
         let (index, places) = (&mut self.index, &mut self.places[..]);
-        let count = fill_each::<SHORT>(burst, events, |tag, bytes| {
+        let count = fill_each::<SHORT, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
             Some(index.take(places, tag, bytes.len()).ok()?.fill(bytes))
         });
         self.forget_holes();
@@ -195,7 +201,7 @@ impl Shelf {
     #[inline(never)]
     fn deliver_run(&mut self, tag: u64, burst: Burst<'_>, events: &mut Events) -> usize {
         let count = self.index.take_run(&mut self.places, tag, |run| {
-            fill_each::<true>(burst, events, |next_tag, bytes| {
+            fill_each::<true, _>(burst, 0..usize::MAX, events, |_, next_tag, bytes| {
                 (next_tag == tag).then_some(())?;
                 run.take(bytes.len(), |place| place.fill(bytes))
             })
@@ -307,18 +313,19 @@ impl Shelf {
 /// Gives `fill` tagged messages for as long as it returns a receive's cookie, and the events have
 /// room. With `SHORT` messages the loop makes no call, and keeps its state in registers.
 #[inline(always)]
-fn fill_each<const SHORT: bool>(
-    mut burst: Burst<'_>,
+fn fill_each<const SHORT: bool, T>(
+    burst: Burst<'_>,
+    extras: impl Iterator<Item = T>,
     events: &mut Events,
-    mut fill: impl FnMut(u64, &[u8]) -> Option<u64>,
+    mut fill: impl FnMut(T, u64, &[u8]) -> Option<u64>,
 ) -> usize {
     if SHORT && !Spot::is_short(burst.message_len()) {
         return 0;
     }
-    events.push_received(|| {
-        let Message { word, bytes, .. } = burst.next()?;
-        Some((fill(word, bytes)?, word, bytes.len()))
-    })
+    events.succeeded_each(
+        burst.messages().zip(extras),
+        |(Message { word, bytes, .. }, extra)| Some((fill(extra, word, bytes)?, word, bytes.len())),
+    )
 }
 
 impl Core {

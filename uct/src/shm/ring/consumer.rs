@@ -33,6 +33,13 @@ impl<'a> Burst<'a> {
         self.len
     }
 
+    /// Its messages. A loop that zips them with slices needs only one counter.
+    #[inline(always)]
+    pub fn messages(&self) -> impl Iterator<Item = Message<'a>> + use<'a> {
+        let len = self.len;
+        (self.records.chunks_exact(record_size(len))).map(move |record| message_in(record, len))
+    }
+
     /// The word of the first two messages, if they have the same.
     #[inline(always)]
     pub fn repeated_word(&self) -> Option<u64> {
@@ -47,12 +54,17 @@ impl<'a> Iterator for Burst<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Message<'a>> {
         let record = self.records.split_off(..record_size(self.len))?;
-        let word = |index: usize| u64::from_ne_bytes(record.as_chunks().0[index]);
-        Some(Message {
-            id: (word(0) >> 8) as u8,
-            word: word(1),
-            bytes: &record[record.len() - self.len..],
-        })
+        Some(message_in(record, self.len))
+    }
+}
+
+#[inline(always)]
+fn message_in(record: &[u8], len: usize) -> Message<'_> {
+    let word = |index: usize| u64::from_ne_bytes(record.as_chunks().0[index]);
+    Message {
+        id: (word(0) >> 8) as u8,
+        word: word(1),
+        bytes: &record[record.len() - len..],
     }
 }
 
@@ -153,8 +165,8 @@ impl<M: Memory> Consumer<M> {
         let last = (M::LAST - size).min(self.head + (most - 1) * size);
         let mut end = self.head;
         let is_even = size == HALF || end.is_multiple_of(LINE);
-        while is_even && end <= last && self.memory.load(end, Acquire) == wanted {
-            end += size;
+        if is_even {
+            end = self.memory.pass_equal(end..last + 1, size, wanted);
         }
         (self.memory.read(self.head..end), len)
     }

@@ -84,6 +84,16 @@ pub(super) trait Memory {
     /// Moves lines that this end has written to the cache that both share.
     fn demote(&self, _lines: Range<usize>) {}
 
+    /// Steps through `places` up to the first whose word is not `wanted`, or else past their end.
+    #[inline(always)]
+    fn pass_equal(&self, places: Range<usize>, step: usize, wanted: u64) -> usize {
+        let mut at = places.start;
+        while at < places.end && self.load(at, Ordering::Acquire) == wanted {
+            at += step;
+        }
+        at
+    }
+
     /// Zeroes the first word of each of these lines.
     #[inline(always)]
     fn clear(&self, lines: Range<usize>) {

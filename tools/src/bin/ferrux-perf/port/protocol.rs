@@ -326,7 +326,7 @@ impl ProtocolPort {
     fn progress(&mut self) -> Result<usize> {
         let events = engine!(self.progress());
         if events > 0 {
-            while let Some((cookie, outcome)) = self.engine.next_completion() {
+            while let Some((cookie, outcome)) = self.engine.next_success() {
                 self.completed(cookie, outcome)?;
             }
             while let Some(event) = self.engine.next_event() {
