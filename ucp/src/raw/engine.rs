@@ -26,6 +26,7 @@ use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
 use super::rails::Loans;
 use super::region::Mapping;
+use super::rendezvous::Manner;
 use super::request::Request;
 use super::select::Plan;
 use super::shelf::Shelf;
@@ -151,8 +152,8 @@ pub(super) struct Core {
     pub gathered: Vec<u8>,
     /// The key of the memory that was last exported or lent, or that is being read.
     pub memory_key: Vec<u8>,
-    /// The offers that `fetch` has yet to read, and whether whole.
-    pub reads: Vec<(Key, bool)>,
+    /// The offers that `fetch` has yet to read.
+    pub reads: Vec<(Key, Manner)>,
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
     pub budget: isize,

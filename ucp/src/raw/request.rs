@@ -247,6 +247,11 @@ impl Core {
             && let Some(endpoint) = self.endpoints.get_mut(owner)
         {
             endpoint.requests -= 1;
+            if request.outcome.result.is_err()
+                && matches!(request.op, Op::Send(Outbound { chunks: 2.., .. }))
+            {
+                endpoint.claims.note_failure();
+            }
             if let Op::Send(Outbound {
                 claim: Some(claim), ..
             }) = request.op

@@ -147,7 +147,9 @@ headers! {
         pub address: u64,
         pub transport: u32,
         /// Whether the receiver leaves all of the copying to the sender.
-        pub alone: u16,
+        pub alone: u8,
+        /// Whether the receiver reads the first chunk without taking it from the claim word.
+        pub head_start: u8,
         /// Whether either end takes all that is left of it at once.
         pub whole: u16,
     }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use uct::Board;
+use uct::hints::LINE;
 
 use crate::raw::direct::PAGE;
 
@@ -20,6 +21,10 @@ const SEALED: u64 = WRITING << 1;
 /// The receiver has read all the chunks that the sender has not taken.
 const COMMITTED: u64 = SEALED << 1;
 const SERIAL_SHIFT: u32 = COMMITTED.ilog2() + 1;
+
+/// The board's first word is not 0 once a send has failed with its offer open. Claim words start
+/// beyond the pair of lines that hold it, so the peer can keep those in its cache.
+const FIRST_SLOT: usize = 2 * LINE / size_of::<u64>();
 
 /// Serial numbers run from 1 to this. A free word holds 0.
 const MAX_SERIAL: u32 = (1 << (64 - SERIAL_SHIFT)) - 1;
@@ -38,8 +43,9 @@ impl Claims {
     pub fn open(&mut self, chunks: u32) -> Option<(u16, u32)> {
         let slots = self.board.as_ref()?.ours().len();
         let slot = self.free.pop().or_else(|| {
-            self.used += usize::from(self.used <= slots);
-            (self.used <= slots).then(|| (self.used - 1) as u16)
+            let slot = Some(FIRST_SLOT + self.used).filter(|&slot| slot < slots)?;
+            self.used += 1;
+            Some(slot as u16)
         })?;
         self.serial = self.serial % MAX_SERIAL + 1;
         self.view((slot, self.serial))?.open(chunks);
@@ -47,10 +53,16 @@ impl Claims {
     }
 
     pub(super) fn view(&self, (slot, serial): (u16, u32)) -> Option<Claim<'_>> {
-        Some(Claim {
-            word: self.board.as_ref()?.ours().get(usize::from(slot))?,
-            serial,
-        })
+        let word = self.board.as_ref()?.ours().get(usize::from(slot))?;
+        Some(Claim::new(word, serial))
+    }
+
+    /// Warns the receiver for good that an offer may be gone by the time that it is matched.
+    #[cold]
+    pub fn note_failure(&self) {
+        if let Some(word) = self.board.as_ref().and_then(|it| it.ours().first()) {
+            word.store(1, Ordering::Relaxed);
+        }
     }
 
     /// Frees a slot. Returns false if the receiver has all of the payload.
@@ -70,11 +82,19 @@ impl Claims {
     }
 }
 
+/// Whether the peer has yet to take an offer back. Until it does, a receiver may start to read
+/// without a look at the claim word, which would take the word from the sender just as that needs it.
+pub(super) fn has_kept_its_offers(board: &Board) -> bool {
+    (board.theirs().first()).is_some_and(|word| word.load(Ordering::Relaxed) == 0)
+}
+
 /// One offer's view of its word.
 #[derive(Clone, Copy)]
 pub(super) struct Claim<'a> {
-    pub word: &'a AtomicU64,
-    pub serial: u32,
+    word: &'a AtomicU64,
+    serial: u32,
+    /// Whether the first chunk counts as taken, though the word may not show it.
+    head_start: bool,
 }
 
 /// Chunks that one end must copy.
@@ -95,11 +115,25 @@ pub(super) enum Reader {
     Done,
 }
 
-fn untaken(word: u64) -> Range<u32> {
-    (word >> COUNT_BITS & COUNT_MASK) as u32..(word & COUNT_MASK) as u32
-}
+impl<'a> Claim<'a> {
+    pub fn new(word: &'a AtomicU64, serial: u32) -> Self {
+        Self {
+            word,
+            serial,
+            head_start: false,
+        }
+    }
 
-impl Claim<'_> {
+    /// The view of an end that knows whether the receiver has a head start.
+    pub fn with(self, head_start: bool) -> Self {
+        Self { head_start, ..self }
+    }
+
+    fn untaken(self, word: u64) -> Range<u32> {
+        let front = (word >> COUNT_BITS & COUNT_MASK) as u32;
+        front.max(self.head_start.into())..(word & COUNT_MASK) as u32
+    }
+
     /// Sender: starts the offer. The message that announces it publishes this store.
     fn open(self, chunks: u32) {
         let word = u64::from(self.serial) << SERIAL_SHIFT | u64::from(chunks);
@@ -122,10 +156,12 @@ impl Claim<'_> {
 
     /// Receiver: takes up to `count` of the first untaken chunks.
     pub fn take_front(self, count: u32) -> Option<Taken> {
-        let share = |word| count.min(untaken(word).len() as u32);
-        let next = |word| (share(word) > 0).then(|| word + (u64::from(share(word)) << COUNT_BITS));
-        let old = self.exchange(next)?;
-        let Range { start, end } = untaken(old);
+        let share = |word| count.min(self.untaken(word).len() as u32);
+        let old = self.exchange(|word| {
+            let front = u64::from(self.untaken(word).start + share(word));
+            (share(word) > 0).then_some(word & !(COUNT_MASK << COUNT_BITS) | front << COUNT_BITS)
+        })?;
+        let Range { start, end } = self.untaken(old);
         let chunks = start..start + share(old);
         let is_last = chunks.end == end;
         Some(Taken { chunks, is_last })
@@ -133,11 +169,11 @@ impl Claim<'_> {
 
     /// Sender: takes up to `count` of the last untaken chunks.
     pub fn take_back(self, count: u32) -> Option<Taken> {
-        let share = |word| count.min(untaken(word).len() as u32);
+        let share = |word| count.min(self.untaken(word).len() as u32);
         let may = |word| share(word) > 0 && word & SEALED == 0;
         let old =
             self.exchange(|word| may(word).then(|| (word | WRITING) - u64::from(share(word))))?;
-        let Range { start, end } = untaken(old);
+        let Range { start, end } = self.untaken(old);
         let chunks = end - share(old)..end;
         let is_last = chunks.start == start;
         Some(Taken { chunks, is_last })
@@ -188,10 +224,7 @@ mod tests {
     #[test]
     fn two_threads_take_every_chunk_once() {
         let word = AtomicU64::new(0);
-        let claim = Claim {
-            word: &word,
-            serial: MAX_SERIAL,
-        };
+        let claim = Claim::new(&word, MAX_SERIAL);
         claim.open(50_000);
         let (front, back) = std::thread::scope(|scope| {
             let back = scope.spawn(|| {
@@ -215,16 +248,7 @@ mod tests {
     #[test]
     fn either_the_commit_or_the_withdrawal_wins() {
         let word = AtomicU64::new(0);
-        let (old, new) = (
-            Claim {
-                word: &word,
-                serial: 1,
-            },
-            Claim {
-                word: &word,
-                serial: 2,
-            },
-        );
+        let (old, new) = (Claim::new(&word, 1), Claim::new(&word, 2));
         old.open(1);
         assert!(old.withdraw());
         new.open(1);
@@ -238,8 +262,8 @@ mod tests {
 
     #[test]
     fn the_end_that_is_last_learns_so() {
-        let (word, serial) = (&AtomicU64::new(0), 1);
-        let claim = Claim { word, serial };
+        let word = AtomicU64::new(0);
+        let claim = Claim::new(&word, 1);
         let share = || {
             claim.open(3);
             assert!(claim.take_front(1).is_some() && claim.take_back(1).is_some());
@@ -261,12 +285,25 @@ mod tests {
 
     #[test]
     fn only_the_take_that_leaves_nothing_is_the_last() {
-        let (word, serial) = (&AtomicU64::new(0), 1);
-        let claim = Claim { word, serial };
+        let word = AtomicU64::new(0);
+        let claim = Claim::new(&word, 1);
         claim.open(4);
         let taken = [claim.take_front(1), claim.take_back(1), claim.take_back(9)];
         let taken = taken.map(|it| it.map(|it| (it.chunks, it.is_last)).unwrap());
         assert_eq!(taken, [(0..1, false), (3..4, false), (1..3, true)]);
+    }
+
+    #[test]
+    fn a_head_start_is_taken_by_neither_end() {
+        let word = AtomicU64::new(0);
+        let claim = Claim::new(&word, 1).with(true);
+        let chunks = |taken: Option<Taken>| taken.map(|it| (it.chunks, it.is_last));
+        claim.open(2);
+        assert_eq!(chunks(claim.take_back(9)), Some((1..2, true)));
+        assert_eq!((claim.take_back(1), claim.take_front(1)), (None, None));
+        claim.open(3);
+        assert_eq!(chunks(claim.take_front(1)), Some((1..2, false)));
+        assert_eq!(chunks(claim.take_back(9)), Some((2..3, true)));
     }
 
     #[test]

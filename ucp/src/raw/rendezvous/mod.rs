@@ -16,7 +16,7 @@ mod sender;
 use ucs::{Status, slab::Key};
 
 pub(super) use self::claim::Claims;
-pub(super) use self::receiver::Offered;
+pub(super) use self::receiver::{Manner, Offered};
 use super::engine::Core;
 use super::request::{Op, Receive, Step};
 

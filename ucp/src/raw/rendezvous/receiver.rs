@@ -7,7 +7,7 @@ use uct::hints::{LINE, prefetch_for_writing};
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
-use super::claim::{Claim, bytes_of};
+use super::claim::{Claim, Taken, bytes_of, has_kept_its_offers};
 use crate::raw::direct::{Direction, PAGE};
 use crate::raw::engine::{Chore, Core, Engine};
 use crate::raw::held::Source;
@@ -57,10 +57,7 @@ impl Offered {
 
     fn claim<'a>(&self, board: &'a Option<Board>) -> Option<Claim<'a>> {
         let word = board.as_ref()?.theirs().get(usize::from(self.offer.slot))?;
-        (self.offer.serial != 0).then_some(Claim {
-            word,
-            serial: self.offer.serial,
-        })
+        (self.offer.serial != 0).then_some(Claim::new(word, self.offer.serial))
     }
 
     /// Lets the sender start no more writes, and says whether one may be under way.
@@ -69,6 +66,17 @@ impl Offered {
         let is_writing = || self.read == Some(Ok(())) || self.claim(board).is_some_and(Claim::seal);
         self.invited && self.written.is_none() && is_writing()
     }
+}
+
+/// How a receiver goes about its reads of an offer.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::raw) enum Manner {
+    /// It takes a chunk at a time.
+    Chunks,
+    /// The same, but it has the first without asking.
+    HeadStart,
+    /// Whichever end comes first takes all that is left.
+    Whole,
 }
 
 impl Engine {
@@ -86,36 +94,34 @@ impl Engine {
                 Some(Chore::Fetch(next)) => Some(next),
                 _ => None,
             };
-            let whole = next.is_some_and(|next| self.core.goes_whole(held, next));
-            if self.arrange(held, whole) {
-                reads.push((held, whole));
-            }
+            let wish = match next {
+                Some(next) if self.core.goes_whole(held, next) => Manner::Whole,
+                None if held == first => Manner::HeadStart,
+                _ => Manner::Chunks,
+            };
+            reads.extend(self.arrange(held, wish).map(|manner| (held, manner)));
         }
         // Our own halves come first. To take one that the sender was about to write would move its
         // lines between the cores for nothing.
         if reads.len() > 1 {
-            reads.retain(|&(held, whole)| !self.read_offer(held, whole, true));
+            reads.retain(|&(held, manner)| !self.read_offer(held, manner, true));
         }
-        for (held, whole) in reads.drain(..) {
-            self.read_offer(held, whole, false);
+        for (held, manner) in reads.drain(..) {
+            self.read_offer(held, manner, false);
         }
         self.core.reads = reads;
     }
 
-    /// Settles how an offer moves. Returns whether we read it over a one-sided lane.
-    fn arrange(&mut self, held: Key, whole: bool) -> bool {
-        let Some((from, offer, key)) = self.core.matched_offer(held) else {
-            return false;
-        };
+    /// Settles how an offer moves. Returns how we read it, if that is over a one-sided lane.
+    fn arrange(&mut self, held: Key, wish: Manner) -> Option<Manner> {
+        let (from, offer, key) = self.core.matched_offer(held)?;
         if offer.transport == LENT
             && self.core.endpoints.contains(from)
             && self.read_loan(from, held, key)
         {
-            return false;
+            return None;
         }
-        let Some(endpoint) = self.core.endpoints.get_mut(from) else {
-            return false;
-        };
+        let endpoint = self.core.endpoints.get_mut(from)?;
         if endpoint.their_board.is_none() {
             let route = endpoint.spare.or(endpoint.route);
             endpoint.their_board = route.and_then(|route| self.net[route.iface].board(route.link));
@@ -128,7 +134,16 @@ impl Engine {
             usable,
         ) else {
             self.core.pull(held);
-            return false;
+            return None;
+        };
+        let may_start = offer.chunks > 1
+            && endpoint
+                .their_board
+                .as_ref()
+                .is_some_and(has_kept_its_offers);
+        let manner = match wish {
+            Manner::HeadStart if !may_start => Manner::Chunks,
+            granted => granted,
         };
         let ours = cursor.memory();
         let readable = self.core.lane_for(from, offer.transport, ours);
@@ -151,7 +166,8 @@ impl Engine {
                 address: local as u64,
                 transport,
                 alone: alone.into(),
-                whole: whole.into(),
+                head_start: (!alone && manner == Manner::HeadStart).into(),
+                whole: (manner == Manner::Whole).into(),
             };
             let memory_key = std::mem::take(&mut self.core.memory_key);
             self.say(
@@ -164,17 +180,17 @@ impl Engine {
             if let Some((_, offered)) = self.core.offered(held) {
                 (offered.invited, offered.alone) = (true, alone);
             }
-            return !alone;
+            return (!alone).then_some(manner);
         }
         if readable.is_none() {
             self.core.pull(held);
         }
-        readable.is_some()
+        readable.map(|_| manner)
     }
 
     /// Reads what the sender has not taken of an offer, or `only_half` of one that has two chunks.
     /// Returns whether our reads are over.
-    fn read_offer(&mut self, held: Key, whole: bool, only_half: bool) -> bool {
+    fn read_offer(&mut self, held: Key, manner: Manner, only_half: bool) -> bool {
         let Some((from, offer, key)) = self.core.matched_offer(held) else {
             return true;
         };
@@ -192,10 +208,21 @@ impl Engine {
         let mut result = lane.map(drop);
         let mut remote_key = std::mem::take(&mut self.core.memory_key);
         self.core.held[held].bytes().clone_into(&mut remote_key);
-        while let (Ok(lane), Ok(())) = (lane, result)
-            && let Some(taken) = Offered::new(offer)
-                .claim(&self.core.endpoints[from].their_board)
-                .and_then(|claim| claim.take_front(if whole { offer.chunks } else { 1 }))
+        let (has_head_start, mut is_halfway) = (manner == Manner::HeadStart, false);
+        let mut head_start = has_head_start.then_some(Taken {
+            chunks: 0..1,
+            is_last: false,
+        });
+        let take = |core: &Core| {
+            let claim = Offered::new(offer).claim(&core.endpoints[from].their_board)?;
+            (claim.with(has_head_start)).take_front(if manner == Manner::Whole {
+                offer.chunks
+            } else {
+                1
+            })
+        };
+        while let (Ok(lane), Ok(()), false) = (lane, result, is_halfway)
+            && let Some(taken) = head_start.take().or_else(|| take(&self.core))
         {
             let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
             self.core.expect_read(key, &range);
@@ -210,17 +237,15 @@ impl Engine {
             }
             if taken.is_last {
                 break;
-            } else if only_half && offer.chunks == 2 && result.is_ok() {
-                self.core.memory_key = remote_key;
-                return false;
             }
+            is_halfway = only_half && offer.chunks == 2 && result.is_ok();
         }
         self.core.memory_key = remote_key;
-        if !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
+        if !is_halfway && !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
             (self.core).conclude(held, |offered| offered.read = Some(result));
             self.confirm_next();
         }
-        true
+        !is_halfway
     }
 }
 

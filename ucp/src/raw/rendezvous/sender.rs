@@ -113,6 +113,7 @@ impl Engine {
             core.endpoints[to]
                 .claims
                 .view(claim?)?
+                .with(help.head_start != 0)
                 .take_back(if alone || help.whole != 0 { chunks } else { 1 })
         };
         while let (Some(lane), None | Some(Ok(()))) = (lane, result)
