@@ -119,6 +119,12 @@ impl Roster {
         (self.shm.as_mut()).and_then(|(held, shm)| (*held == id).then_some(shm))
     }
 
+    /// That interface, whatever its id.
+    #[inline(always)]
+    pub fn any_shm(&mut self) -> Option<&mut Shm> {
+        self.shm.as_mut().map(|(_, shm)| shm)
+    }
+
     /// That interface, if it is awake.
     #[inline(always)]
     pub fn shm_awake(&mut self) -> Option<&mut Shm> {

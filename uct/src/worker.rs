@@ -112,14 +112,22 @@ impl Worker {
     /// The most bytes that [`send_at_once`](Self::send_at_once) takes.
     pub const LONGEST_AT_ONCE: usize = PAIRED;
 
+    /// Whether this is the one interface whose links [`send_at_once`](Self::send_at_once) takes.
+    pub fn sends_at_once(&mut self, iface: IfaceId) -> bool {
+        self.ifaces.shm(iface).is_some()
+    }
+
     /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). Returns whether it
     /// was. It cannot panic.
     #[inline(always)]
-    pub fn send_at_once(&mut self, iface: IfaceId, link: Link, message: Message<'_>) -> bool {
-        message.bytes.len() <= Self::LONGEST_AT_ONCE && self.send_quickly(iface, link, &[], message)
+    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> bool {
+        let Message { id, word, bytes } = message;
+        bytes.len() <= Self::LONGEST_AT_ONCE
+            && (self.ifaces.any_shm())
+                .is_some_and(|it| it.send_quickly(link, id, word, [&[], bytes]))
     }
 
-    /// The same for any whole message, with a header ahead of its bytes. It is compiled into its caller.
+    /// The same for any interface and whole message, with a header ahead of its bytes. It is compiled into its caller.
     #[inline(always)]
     pub fn send_quickly(
         &mut self,

@@ -91,6 +91,8 @@ pub(super) struct Peer {
 pub(super) struct Endpoint {
     /// Host messages shorter than this skip the queue. Zero while anything could be overtaken.
     pub inline_below: usize,
+    /// The route's link while the shortest messages may [go at once](uct::Worker::send_at_once) on it.
+    pub express: Link,
     /// The link that we send on.
     pub route: Option<Route>,
     /// The other link, if both ends spoke before either had heard the other.
@@ -153,6 +155,7 @@ impl Endpoint {
     pub fn new(route: Route, plan: Arc<Plan>, phase: Phase) -> Self {
         Self {
             inline_below: 0,
+            express: Link::NONE,
             route: Some(route),
             spare: None,
             links: Links::Crossed,
@@ -190,6 +193,12 @@ impl Endpoint {
             offers: HashMap::default(),
             ledger: None,
         }
+    }
+
+    /// Has all sends go through the queue, until that is next found empty.
+    #[inline]
+    pub fn stop_inline(&mut self) {
+        (self.inline_below, self.express) = (0, Link::NONE);
     }
 
     /// Names the peer for people.
@@ -243,7 +252,7 @@ impl Core {
     /// Has the endpoint looked at before the current call returns.
     pub fn stir(&mut self, key: Key) {
         if let Some(endpoint) = self.endpoints.get_mut(key) {
-            endpoint.inline_below = 0;
+            endpoint.stop_inline();
             if !std::mem::replace(&mut endpoint.listed_busy, true) {
                 self.busy.push_back(key);
             }
@@ -316,7 +325,8 @@ impl Core {
         };
         if endpoint.status.is_ok() {
             endpoint.log_end(cause);
-            (endpoint.status, endpoint.inline_below) = (Err(cause), 0);
+            endpoint.status = Err(cause);
+            endpoint.stop_inline();
             let routes = [endpoint.route.take(), endpoint.spare.take()];
             let lanes = std::mem::take(&mut endpoint.lanes).into_iter();
             self.chores

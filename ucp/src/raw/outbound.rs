@@ -4,7 +4,7 @@
 //! them all, from any datatype and memory type.
 
 use ucs::{Status, slab::Key};
-use uct::{Iface, Link, Scope, Sent};
+use uct::{Iface, Link, Scope, Sent, Worker};
 
 use super::cursor::Cursor;
 use super::endpoint::{Endpoint, Links, Phase, Route};
@@ -289,13 +289,24 @@ impl Engine {
             }
             return unfinished;
         }
-        if endpoint.phase == Phase::Open && endpoint.status.is_ok() && !endpoint.throttled {
-            endpoint.inline_below = endpoint.plan.short_below;
-        }
         if endpoint.links == Links::Invited {
             self.move_over(key);
         }
+        self.resume_inline(key);
         false
+    }
+
+    /// Lets sends go straight from the call, now that an endpoint has nothing ahead of them.
+    fn resume_inline(&mut self, key: Key) {
+        let endpoint = &mut self.core.endpoints[key];
+        if endpoint.phase == Phase::Open && endpoint.status.is_ok() && !endpoint.throttled {
+            endpoint.inline_below = endpoint.plan.short_below;
+            let is_express = |route: &Route| {
+                endpoint.inline_below > Worker::LONGEST_AT_ONCE
+                    && self.net.sends_at_once(route.iface)
+            };
+            endpoint.express = (endpoint.route.filter(is_express)).map_or(Link::NONE, |it| it.link);
+        }
     }
 
     fn send_all(&mut self, key: Key, route: Route) -> Result<(), Stop> {

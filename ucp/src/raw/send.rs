@@ -60,11 +60,10 @@ impl Engine {
     /// [`send_short`](Self::send_short) if that takes no decision. It cannot panic.
     #[inline(always)]
     pub(super) fn send_at_once(&mut self, to: Key, id: u8, word: u64, bytes: &[u8]) -> bool {
-        let len = bytes.len();
-        let is_sent = len <= uct::Worker::LONGEST_AT_ONCE
-            && self.short_route(to, len).is_some_and(|it| {
-                (self.net).send_at_once(it.iface, it.link, Message { id, word, bytes })
-            });
+        let is_sent = bytes.len() <= uct::Worker::LONGEST_AT_ONCE
+            && self.core.budget > 0
+            && (self.core.endpoints.get(to))
+                .is_some_and(|it| (self.net).send_at_once(it.express, Message { id, word, bytes }));
         if is_sent {
             self.core.budget -= MESSAGE_WEIGHT as isize;
             self.core.counters.short_sends += 1;

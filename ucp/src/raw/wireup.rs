@@ -349,7 +349,8 @@ impl Core {
             }
             return;
         }
-        (endpoint.route, endpoint.inline_below) = (None, 0);
+        endpoint.route = None;
+        endpoint.stop_inline();
         if endpoint.spare.is_none() {
             self.end(key, cause);
         } else if endpoint.left && endpoint.requests == 0 {

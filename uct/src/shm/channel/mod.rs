@@ -144,8 +144,10 @@ impl Channel {
         if (self.shuttles)
             .is_ready_for(first.len() + second.len(), self.producer.distance.is_near())
             && !self.is_in_bulk
-            && let Some(place) = self.producer.place()
         {
+            let Some(place) = self.producer.place() else {
+                return false;
+            };
             self.shuttles.send(place, id, word, first, second);
             if self.is_alone {
                 self.shuttles.hand_over();
@@ -166,8 +168,10 @@ impl Channel {
         let pushed = self.producer.push_quickly(label, spaced, first, second);
         match (is_reply, pushed) {
             (true, true) => self.producer.hand_over(len),
-            (true, false) => self.producer.expect_replies(len, self.is_alone && *IS_AMD),
-            (false, _) => {}
+            (true, false) if len > INLINE => {
+                self.producer.expect_replies(len, self.is_alone && *IS_AMD)
+            }
+            _ => {}
         }
         pushed
     }
