@@ -139,9 +139,7 @@ impl Engine {
     ) -> Result<Sent, Status> {
         let sent = self.lane_link(endpoint, lane).and_then(|link| {
             let iface = self.core.endpoints[endpoint].lanes[lane].iface;
-            if let Some(process) = self.net[iface].process(link) {
-                self.check_neighbour(endpoint, process)?;
-            }
+            self.check_lane(endpoint, lane, link)?;
             let cursor = &self.core.requests[request].cursor;
             let blocks = cursor.blocks().unwrap_or(block.as_slice());
             let transfer = Transfer {

@@ -53,6 +53,8 @@ pub(super) struct Lane {
     pub code: u32,
     pub address: Vec<u8>,
     pub link: Option<Link>,
+    /// The paths of the endpoint's message links when they were last found to lead to its process.
+    pub vouched_by: Option<[Option<Key>; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -153,6 +153,7 @@ impl Engine {
             code,
             address,
             link: None,
+            vouched_by: None,
         };
         let lanes = survey.one_sided.into_iter().map(lane).collect();
         let endpoint = &mut self.core.endpoints[key];

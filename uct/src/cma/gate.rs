@@ -1,72 +1,85 @@
-//! The page by which peers know an interface, and through which they pass to write.
+//! Lets an interface stop its peers' writes, even those of a peer that was stopped on the brink.
 //!
-//! Peers read its cookie to learn that a process id still means this interface. And each system
-//! call that writes here first stores a byte in it. The kernel gives up at the first address that
-//! fails, so once the page is shut, even a peer that was stopped on the brink writes nothing.
+//! A system call that writes here gets its list of targets from the writer's memory. That list starts
+//! at the end of a page which we share, with an empty range at address 0, and goes on in a page of
+//! the writer's own. The kernel skips an empty range, and gives up at the first one that fails. So
+//! an open gate costs nothing, and one store shuts it.
 
-// Maps and protects the page.
+// Replaces a page of a mapping.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::mem::{MaybeUninit, offset_of};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::{ptr, slice};
 
-use parking_lot::Mutex;
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
-use ucs::{Error, Result};
+use libc::iovec;
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::param::page_size;
+use ucs::{Error, Result, Status};
 
-pub(super) type Cookie = [u8; 16];
-/// Where writers store their byte.
-pub(super) const TOLL: u64 = size_of::<Cookie>() as u64;
+use crate::SharedMemory;
 
-/// Pages of interfaces that have gone. A late peer may still store its byte, so they can never
-/// serve anything else.
-static UNUSED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+pub(super) type Handle = [u8; SharedMemory::HANDLE_LEN];
 
-pub(super) struct Gate {
-    address: usize,
-    shut: bool,
+/// The length of the list's first range.
+fn latch(pages: &SharedMemory) -> &AtomicU64 {
+    &pages.words()[(page_size() - size_of::<iovec>() + offset_of!(iovec, iov_len)) / 8]
 }
 
+pub(super) struct Gate(SharedMemory);
+
 impl Gate {
-    pub fn new(cookie: Cookie) -> Result<Self> {
-        let unused = UNUSED.lock().pop();
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        let address = match unused {
-            Some(address) => address,
-            // SAFETY: the kernel picks an unused address.
-            None => unsafe { mm::mmap_anonymous(ptr::null_mut(), 1, rights, MapFlags::PRIVATE) }
-                .map_err(|cause| Error::os("map a page", cause))?
-                .expose_provenance(),
-        };
-        let shut = false;
-        let mut gate = Self { address, shut };
-        gate.show(cookie);
-        Ok(gate)
+    pub fn new() -> Result<Self> {
+        Ok(Self(SharedMemory::create(2 * page_size())?.private()))
     }
 
-    pub fn address(&self) -> usize {
-        self.address
+    pub fn handle(&self) -> Handle {
+        self.0.handle()
     }
 
-    fn show(&mut self, cookie: Cookie) {
-        assert!(!self.shut);
-        // SAFETY: the page is ours, and writable. Only peers read it, hence the volatile write.
-        unsafe { ptr::with_exposed_provenance_mut::<Cookie>(self.address).write_volatile(cookie) };
-    }
-
-    /// Fails every write that has yet to enter the kernel, for good. Returns whether that worked.
-    pub fn shut(&mut self) -> bool {
-        let start = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: the page is ours, and is not touched once it is shut.
-        self.shut = self.shut || unsafe { mm::mprotect(start, 1, MprotectFlags::empty()) }.is_ok();
-        self.shut
+    /// Fails every write that has yet to enter the kernel, for good.
+    pub fn shut(&self) {
+        latch(&self.0).store(1, SeqCst);
     }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        if !self.shut {
-            self.show([0; _]);
-            UNUSED.lock().push(self.address);
+        self.shut();
+    }
+}
+
+/// A writer's list of targets, behind a peer's gate.
+pub(super) struct Approach(SharedMemory);
+
+impl Approach {
+    pub fn open(process: u32, handle: &Handle) -> Result<Self> {
+        let is_theirs = SharedMemory::process(handle) == Some(process);
+        let pages = SharedMemory::open(is_theirs.then_some(handle).ok_or(Status::InvalidKey)?)?;
+        if pages.len() != 2 * page_size() {
+            return Err(Status::InvalidKey.into());
         }
+        let second = ptr::with_exposed_provenance_mut(pages.address() + page_size());
+        let (rights, own) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::FIXED,
+        );
+        // SAFETY: the page lies in our mapping, which nothing else uses and which will unmap it.
+        unsafe { mm::mmap_anonymous(second, page_size(), rights, own) }
+            .map_err(|cause| Error::os("map a page", cause))?;
+        Ok(Self(pages))
+    }
+
+    pub fn is_shut(&self) -> bool {
+        latch(&self.0).load(SeqCst) != 0
+    }
+
+    /// Where the list starts, and the room for all but its first range.
+    pub fn list(&mut self) -> (*const iovec, &mut [MaybeUninit<iovec>]) {
+        let room: *mut iovec = ptr::with_exposed_provenance_mut(self.0.address() + page_size());
+        // SAFETY: the second page is ours alone, and `latch` lies in the first.
+        let ranges =
+            unsafe { slice::from_raw_parts_mut(room.cast(), page_size() / size_of::<iovec>()) };
+        (room.wrapping_sub(1), ranges)
     }
 }

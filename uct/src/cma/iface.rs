@@ -7,7 +7,7 @@ use ucs::{Error, Result, Status, slab::Slab};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::gate::Gate;
-use super::process::{Direction, Process};
+use super::process::{Direction, Nameplate, Process};
 use crate::host::{self, Host};
 use crate::{Attr, Caps, Cost, Iface, Link, MemoryType, MemoryTypes, Scope, Sent, Transfer};
 
@@ -17,7 +17,7 @@ struct Address {
     host: Host,
     pid_namespace: u64,
     pid: i32,
-    cookie_address: u64,
+    nameplate: u64,
     cookie: [u8; 16],
 }
 
@@ -25,23 +25,29 @@ pub(super) struct Cma {
     address: Address,
     cost: Cost,
     gate: Gate,
+    _nameplate: Box<Nameplate>,
     peers: Slab<Process>,
 }
 
 impl Cma {
     pub fn new(host: Host, cost: Cost, secret: [u8; 16]) -> Result<Self> {
-        let gate = Gate::new(secret)?;
+        let gate = Gate::new()?;
+        let nameplate = Box::new(Nameplate {
+            cookie: secret,
+            gate: gate.handle(),
+        });
         let address = Address {
             host,
             pid_namespace: host::namespace("pid"),
             pid: rustix::process::getpid().as_raw_pid(),
-            cookie_address: gate.address() as u64,
+            nameplate: std::ptr::from_ref(&*nameplate).expose_provenance() as u64,
             cookie: secret,
         };
         Ok(Self {
             address,
             cost,
             gate,
+            _nameplate: nameplate,
             peers: Slab::new(),
         })
     }
@@ -97,7 +103,7 @@ impl Iface for Cma {
     fn connect(&mut self, address: &[u8], _token: u64) -> Result<Link> {
         let peer = self.locate(address)?;
         let pid = peer.pid;
-        match Process::attach(pid, peer.cookie_address, peer.cookie) {
+        match Process::attach(pid, peer.nameplate, peer.cookie) {
             Ok(process) => Ok(self.peers.insert(process)),
             Err(Status::AccessDenied) => Err(Error::new(
                 Status::AccessDenied,
@@ -127,7 +133,8 @@ impl Iface for Cma {
     }
 
     fn shut_out(&mut self, link: Link) -> bool {
-        self.gate.shut() && self.peers.get(link).is_some_and(Process::is_at_rest)
+        self.gate.shut();
+        self.peers.get(link).is_some_and(Process::is_at_rest)
     }
 
     unsafe fn get(&mut self, link: Link, transfer: Transfer<'_>) -> Result<Sent, Status> {

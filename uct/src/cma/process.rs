@@ -5,20 +5,34 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use libc::iovec;
+use rustix::time::{ClockId, Timespec, clock_gettime};
 use ucs::Status;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::gate::TOLL;
+use super::gate::{Approach, Handle};
 use crate::Block;
 
 /// Blocks in one system call. The kernel takes 1024, but by now the call itself costs little.
 const BATCH: usize = 256;
-/// How long a check of identity holds: far less than the kernel needs to cycle through its
-/// process ids, and long enough that checking costs a busy link a thousandth of its time.
-const TRUST: Duration = Duration::from_millis(1);
+
+/// What an interface keeps in its memory for peers to read.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Nameplate {
+    /// Shows that a process id still means this interface.
+    pub cookie: [u8; 16],
+    pub gate: Handle,
+}
+
+impl Drop for Nameplate {
+    fn drop(&mut self) {
+        // SAFETY: it is a field of ours. Only peers read it, hence the volatile write.
+        unsafe { ptr::from_mut(&mut self.cookie).write_volatile([0; _]) };
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -29,18 +43,23 @@ pub(super) enum Direction {
 /// A process that is known by a random cookie in its memory.
 pub(super) struct Process {
     pid: i32,
-    cookie_address: u64,
+    nameplate: u64,
     cookie: [u8; 16],
-    trusted_until: Instant,
+    /// A check of identity holds for one tick of the kernel's clock. That is far less than the kernel
+    /// needs to cycle through its process ids, and checking costs a busy link a thousandth of its time.
+    checked: Option<Timespec>,
+    /// Made for the first write.
+    approach: Option<Approach>,
 }
 
 impl Process {
-    pub fn attach(pid: i32, cookie_address: u64, cookie: [u8; 16]) -> Result<Self, Status> {
+    pub fn attach(pid: i32, nameplate: u64, cookie: [u8; 16]) -> Result<Self, Status> {
         let mut process = Self {
             pid,
-            cookie_address,
+            nameplate,
             cookie,
-            trusted_until: Instant::now(),
+            checked: None,
+            approach: None,
         };
         process.identify()?;
         Ok(process)
@@ -51,25 +70,43 @@ impl Process {
     }
 
     fn identify(&mut self) -> Result<(), Status> {
-        let now = Instant::now();
-        if now < self.trusted_until {
-            return Ok(());
+        let tick = Some(clock_gettime(ClockId::MonotonicCoarse));
+        if tick != self.checked {
+            self.read_nameplate()?;
+            self.checked = tick;
         }
-        let mut found = [0u8; 16];
+        Ok(())
+    }
+
+    #[cold]
+    fn read_nameplate(&mut self) -> Result<Nameplate, Status> {
+        let mut found = Nameplate::new_zeroed();
         let block = Block {
-            local: found.as_mut_ptr().expose_provenance(),
-            remote: self.cookie_address,
-            len: found.len(),
+            local: ptr::from_mut(&mut found).expose_provenance(),
+            remote: self.nameplate,
+            len: size_of::<Nameplate>(),
         };
         // SAFETY: the local block is `found`.
         match unsafe { self.call(Direction::Read, &[block], 0) } {
-            Ok(_) if found == self.cookie => {
-                self.trusted_until = now + TRUST;
-                Ok(())
-            }
+            Ok(_) if found.cookie == self.cookie => Ok(found),
             Ok(_) | Err(Status::OutOfRange) => Err(Status::ConnectionReset),
             Err(status) => Err(status),
         }
+    }
+
+    #[cold]
+    fn approach(&mut self) -> Result<Approach, Status> {
+        let gate = self.read_nameplate()?.gate;
+        Approach::open(self.id(), &gate).or_else(|error| {
+            // It may have ended in the meantime.
+            self.read_nameplate()?;
+            ucs::log!(
+                ucs::log::Level::Diag,
+                "cannot map the gate of process {}: {error}",
+                self.pid
+            );
+            Err(Status::Unsupported)
+        })
     }
 
     /// Whether each of its threads was seen asleep or stopped, and so outside any copy.
@@ -101,6 +138,9 @@ impl Process {
                 return Ok(());
             }
             self.identify()?;
+            if matches!(way, Direction::Write) && self.approach.is_none() {
+                self.approach = Some(self.approach()?);
+            }
             // SAFETY: by the contract above.
             done += unsafe { self.call(way, blocks, done) }?;
         }
@@ -110,19 +150,24 @@ impl Process {
     ///
     /// # Safety
     /// As for [`copy`](Self::copy).
-    unsafe fn call(&self, way: Direction, blocks: &[Block], skip: usize) -> Result<usize, Status> {
-        let (mut local, mut remote) = (Ranges::new(), Ranges::new());
-        let toll = usize::from(matches!(way, Direction::Write));
-        if toll > 0 {
-            local.push(self.cookie.as_ptr().expose_provenance(), toll);
-            remote.push(self.cookie_address.wrapping_add(TOLL) as usize, toll);
-        }
-        let mut skip = skip;
-        for block in blocks
-            .iter()
-            .take(BATCH - toll)
-            .filter(|block| block.len > 0)
-        {
+    unsafe fn call(
+        &mut self,
+        way: Direction,
+        blocks: &[Block],
+        mut skip: usize,
+    ) -> Result<usize, Status> {
+        let mut lists = [[const { MaybeUninit::uninit() }; BATCH]; 2];
+        let [local, spare] = &mut lists;
+        let (gate, remote) = match (way, &mut self.approach) {
+            (Direction::Read, _) => (None, &mut spare[..]),
+            (Direction::Write, Some(approach)) => {
+                let (start, room) = approach.list();
+                (Some(start), room)
+            }
+            (Direction::Write, None) => return Err(Status::Unsupported),
+        };
+        let (mut local, mut remote) = (Ranges::new(local), Ranges::new(remote));
+        for block in blocks.iter().take(BATCH).filter(|block| block.len > 0) {
             let len = block.len - skip;
             local.push(block.local.wrapping_add(skip), len);
             remote.push((block.remote as usize).wrapping_add(skip), len);
@@ -133,12 +178,18 @@ impl Process {
             Direction::Write => libc::process_vm_writev,
         };
         let (near, far) = (local.list.as_ptr().cast(), remote.list.as_ptr().cast());
+        let (far, count) = gate.map_or((far, remote.count), |start| (start, remote.count + 1));
         // SAFETY: both lists are filled up to their counts, and the caller vouches for the blocks.
-        let copied =
-            unsafe { function(self.pid, near, local.count as _, far, remote.count as _, 0) };
+        let copied = unsafe { function(self.pid, near, local.count as _, far, count as _, 0) };
         match copied {
-            _ if copied > toll as isize => Ok(copied as usize - toll),
-            0.. => Err(Status::OutOfRange),
+            1.. => Ok(copied as usize),
+            0 => Err(Status::OutOfRange),
+            _ if gate
+                .and(self.approach.as_ref())
+                .is_some_and(Approach::is_shut) =>
+            {
+                Err(Status::ConnectionReset)
+            }
             _ => Err(match io::Error::last_os_error().raw_os_error() {
                 // Sandboxes answer with any of these.
                 Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => Status::AccessDenied,
@@ -152,18 +203,18 @@ impl Process {
 }
 
 /// One side of a call. Adjacent ranges are joined, since the kernel pins each one separately.
-struct Ranges {
-    list: [MaybeUninit<iovec>; BATCH],
+struct Ranges<'a> {
+    list: &'a mut [MaybeUninit<iovec>],
     count: usize,
     start: usize,
     len: usize,
 }
 
-impl Ranges {
+impl<'a> Ranges<'a> {
     #[inline]
-    fn new() -> Self {
+    fn new(list: &'a mut [MaybeUninit<iovec>]) -> Self {
         Self {
-            list: [const { MaybeUninit::uninit() }; BATCH],
+            list,
             count: 0,
             start: 0,
             len: 0,

@@ -92,7 +92,8 @@ fn a_bad_address_midway_fails_only_that_transfer() {
 fn a_live_process_id_does_not_stand_for_a_worker_that_is_gone() {
     let ((mut net, end), source) = (link(), [5u8; 8]);
     let address = net.nodes.pop().unwrap().address();
-    std::thread::sleep(Duration::from_millis(5));
+    // Longer than any tick of the kernel's clock.
+    std::thread::sleep(Duration::from_millis(25));
     let ranges = [(source.as_ptr().expose_provenance(), 8)];
     let result = get(&mut net, end, &ranges, &mut [0; 8]);
     assert_eq!(result, Err(Status::ConnectionReset));
