@@ -12,6 +12,7 @@ use super::inbound::{Delivery, Inbound};
 use super::outbound::Outbound;
 use super::socket::Socket;
 use super::spares::Spares;
+use super::stay::Stay;
 use super::tcp_info;
 use super::watcher::{Owner, Watcher};
 use crate::{Interest, Link, Sink};
@@ -24,6 +25,7 @@ const UNWATCH_AFTER: u32 = 16;
 pub struct Shared {
     pub watcher: Watcher,
     pub spares: Spares,
+    pub stay: Stay,
     pub scratch: Box<[u8]>,
 }
 
@@ -98,8 +100,7 @@ impl Connection {
             events: 0,
             paused: false,
         };
-        let (scratch, spares) = (&mut shared.scratch, &mut shared.spares);
-        match self.inbound.receive(&self.socket, scratch, spares, &mut to) {
+        match self.inbound.receive(&self.socket, shared, &mut to) {
             Ok(false) => Ok(0),
             Ok(true) => {
                 self.reads = self.reads.wrapping_add(1);

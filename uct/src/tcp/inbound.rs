@@ -2,11 +2,12 @@
 
 use std::io::IoSliceMut;
 use std::ops::Range;
+use std::time::Instant;
 
 use ucs::Status;
 
+use super::connection::Shared;
 use super::socket::Socket;
-use super::spares::Spares;
 use super::wire::Frame;
 use crate::{Flow, Message, Sink};
 
@@ -56,12 +57,16 @@ impl Inbound {
     pub fn receive(
         &mut self,
         socket: &Socket,
-        scratch: &mut [u8],
-        spares: &mut Spares,
+        Shared {
+            scratch,
+            spares,
+            stay,
+            ..
+        }: &mut Shared,
         to: &mut Delivery<'_>,
     ) -> Result<bool, Status> {
-        let mut total = 0;
-        for reads in 1..=MAX_POURING_READS {
+        let (mut total, mut dry) = (0, None);
+        for reads in 1.. {
             let landing = if self.body > 0 {
                 to.sink.landing(to.token)
             } else {
@@ -90,9 +95,12 @@ impl Inbound {
                 buffered = read;
             }
             if read == 0 {
-                break;
+                match total >= POURING.start && stay.goes_on(&mut dry, Instant::now) {
+                    true => continue,
+                    false => break,
+                }
             }
-            total += read;
+            (total, dry) = (total + read, None);
             if kept > 0 {
                 scratch[..kept].copy_from_slice(&self.leftover);
                 spares.reclaim(&mut self.leftover);
@@ -104,7 +112,13 @@ impl Inbound {
             }
             // A short read has emptied the socket; asking again would only delay the answer.
             let is_enough = read < asked || reads >= MAX_READS;
-            if to.paused || is_enough && !(self.streaming && POURING.contains(&total)) {
+            let is_pouring = self.streaming && total >= POURING.start;
+            let is_bounded = total < POURING.end && reads < MAX_POURING_READS;
+            stay.has_poured |= is_pouring;
+            if to.paused
+                || is_enough
+                    && !(is_pouring && (is_bounded || stay.goes_on(&mut None, Instant::now)))
+            {
                 break;
             }
         }

@@ -17,6 +17,7 @@ mod lobby;
 mod outbound;
 mod socket;
 mod spares;
+mod stay;
 mod tcp_info;
 mod watcher;
 mod wire;

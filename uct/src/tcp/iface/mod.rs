@@ -70,6 +70,7 @@ impl TcpIface {
             round: 1,
             shared: Shared {
                 watcher: Watcher::new(env.registrar),
+                stay: Default::default(),
                 spares: Spares::new(),
                 scratch: vec![0; SCRATCH].into(),
             },

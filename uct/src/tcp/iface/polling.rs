@@ -62,10 +62,12 @@ impl TcpIface {
                 connection.rewatch(link, &mut self.shared.watcher);
             }
         }
+        self.shared.stay.begin(Instant::now);
         // Backwards, because a link that ends leaves the list.
         for index in (0..self.hot.len()).rev() {
             events += self.serve(self.hot[index], true, sink);
         }
+        self.shared.stay.end(Instant::now);
         events
     }
 
