@@ -168,9 +168,7 @@ impl Channel {
         let pushed = self.producer.push_quickly(label, spaced, first, second);
         match (is_reply, pushed) {
             (true, true) => self.producer.hand_over(len),
-            (true, false) if len > INLINE => {
-                self.producer.expect_replies(len, self.is_alone && *IS_AMD)
-            }
+            (true, false) if len > INLINE => self.producer.expect_replies(len, self.is_alone),
             _ => {}
         }
         pushed
