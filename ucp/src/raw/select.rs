@@ -22,7 +22,7 @@ const RENDEZVOUS_OVERHEAD: f64 = 300e-9;
 /// How much faster two cores copy than one.
 const SHARING_GAIN: f64 = 1.8;
 /// Most of a shorter payload leaves within the call if it is eager.
-const LEAST_STREAMED: usize = 256 << 10;
+pub(super) const LEAST_STREAMED: usize = 256 << 10;
 
 const TYPES: usize = MemoryType::ALL.len();
 

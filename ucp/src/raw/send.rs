@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::flush::Duty;
 use super::outbound::{MESSAGE_WEIGHT, send_parts};
 use super::request::{Op, Outbound, Request, Step};
-use super::select::Protocol;
+use super::select::{LEAST_STREAMED, Protocol};
 use super::wire::{self, id};
 use super::{ActiveFlags, EndpointId, Outcome, Posted, RequestId};
 
@@ -229,7 +229,7 @@ impl Engine {
             self.core.gathered = room;
             return posted;
         }
-        let posted = (self.send_eagerly(to, &send, header, &mut cursor, cookie))
+        let posted = (self.send_unqueued(to, &send, header, &mut cursor, cookie))
             .unwrap_or_else(|| self.queue_send(to, send, header, cursor, cookie));
         // One that ends at once counts too, or the time of its copy would pass for an absence.
         let is_open = matches!(posted, Posted::Pending(_)) || self.core.absence.is_running();
@@ -239,9 +239,9 @@ impl Engine {
         posted
     }
 
-    /// Starts a message that must be cut straight from the call, if it is a plain and eager one.
+    /// Starts a long message straight from the call, if it is a plain one that is eager or shared.
     #[inline(always)]
-    fn send_eagerly(
+    fn send_unqueued(
         &mut self,
         to: Key,
         send: &Outbound,
@@ -251,14 +251,15 @@ impl Engine {
     ) -> Option<Posted> {
         let (plan, len) = (&self.core.endpoints.get(to)?.plan, cursor.spot()?.len());
         let flags = send.active.unwrap_or_default();
-        if send.sync
-            || !header.is_empty()
-            || flags.contains(ActiveFlags::RENDEZVOUS)
-            || len <= plan.max_whole
-            || plan.message(MemoryType::Host, len, self.core.absence.seconds(len))
-                != Protocol::Eager
-        {
+        if !header.is_empty() || flags.contains(ActiveFlags::RENDEZVOUS) || len <= plan.max_whole {
             return None;
+        }
+        match plan.message(MemoryType::Host, len, self.core.absence.seconds(len)) {
+            Protocol::Eager if !send.sync => {}
+            Protocol::Shared(lane) if send.active.is_none() && len < LEAST_STREAMED => {
+                return self.offer_at_once(to, send, lane, cursor, cookie);
+            }
+            _ => return None,
         }
         let id = send.active.map_or(id::TAG_LONG, |_| id::ACTIVE_LONG);
         let lead = wire::Long {

@@ -13,12 +13,33 @@ mod claim;
 mod receiver;
 mod sender;
 
+use std::ops::Range;
+
 use ucs::{Status, slab::Key};
+use uct::hints::LINE;
 
 pub(super) use self::claim::Claims;
 pub(super) use self::receiver::{Manner, Offered};
+use super::direct::PAGE;
 use super::engine::Core;
 use super::request::{Op, Receive, Step};
+
+/// The most pages that are touched ahead of a copy.
+const PAGES_AHEAD: usize = 16;
+
+/// The first lines of the first pages in a range of a buffer. If those are fetched ahead of a copy, the
+/// processor looks their addresses up together, and not one by one in the middle of it.
+#[inline(always)]
+fn page_starts(
+    address: usize,
+    range: Range<usize>,
+    lines: usize,
+) -> impl Iterator<Item = *const u8> {
+    let pages = range.step_by(PAGE).take(PAGES_AHEAD);
+    pages.flat_map(move |page| {
+        (0..lines).map(move |line| address.wrapping_add(page + line * LINE) as *const u8)
+    })
+}
 
 impl Core {
     /// A device has ended the copy that a request was waiting for.

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use ucs::{Status, slab::Key};
-use uct::hints::{LINE, prefetch_for_writing};
+use uct::hints::prefetch_for_writing;
 use uct::{Board, MemoryType, Sent};
 use zerocopy::IntoBytes;
 
 use super::claim::{Claim, Taken, bytes_of, has_kept_its_offers};
-use crate::raw::direct::{Direction, PAGE};
+use super::page_starts;
+use crate::raw::direct::Direction;
 use crate::raw::engine::{Chore, Core, Engine};
 use crate::raw::held::Source;
 use crate::raw::rails::LENT;
@@ -18,8 +19,6 @@ use crate::raw::wire::{self, id};
 /// Up to this length, the two ends share a run of offers by whole payloads, which halves their
 /// system calls.
 const LONGEST_WHOLE: u64 = 256 << 10;
-/// The most pages that a receiver touches ahead of a read.
-const PAGES_AHEAD: usize = 16;
 
 /// An offer at its receiver.
 pub(in crate::raw) struct Offered {
@@ -147,7 +146,9 @@ impl Engine {
         };
         let ours = cursor.memory();
         let readable = self.core.lane_for(from, offer.transport, ours);
-        let defers = readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
+        let is_on_devices = ours != MemoryType::Host && theirs != MemoryType::Host;
+        let defers = is_on_devices
+            && readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
         // The sender can write device memory that we could fill only through the host.
         let writable = match readable {
             Some(lane) => (defers || offer.chunks > 1).then_some(lane),
@@ -259,16 +260,11 @@ impl Core {
         }
     }
 
-    /// Touches the start of each page that a read is about to fill. The processor then looks their
-    /// addresses up together, and not one by one in the middle of the copy.
+    /// Touches the pages that a read is about to fill.
     fn expect_read(&self, key: Key, range: &Range<usize>) {
         let cursor = &self.requests[key].cursor;
         if let (Some(address), MemoryType::Host) = (cursor.address(), cursor.memory()) {
-            for page in range.clone().step_by(PAGE).take(PAGES_AHEAD) {
-                let start = address.wrapping_add(page) as *const u8;
-                prefetch_for_writing(start);
-                prefetch_for_writing(start.wrapping_add(LINE));
-            }
+            page_starts(address, range.clone(), 2).for_each(prefetch_for_writing);
         }
     }
 

@@ -1,14 +1,18 @@
 //! The end that offers a payload, and may be invited to write a share of it.
 
 use ucs::{Status, slab::Key};
-use uct::Sent;
-use uct::hints::{LINE, prefetch};
+use uct::hints::prefetch;
+use uct::{MemoryType, Sent};
 use zerocopy::IntoBytes;
 
 use super::claim::{Claim, MAX_CHUNKS, Reader, Taken, bytes_of};
+use super::page_starts;
+use crate::raw::Posted;
+use crate::raw::cursor::Cursor;
 use crate::raw::direct::Direction;
 use crate::raw::engine::{Chore, Core, Engine};
-use crate::raw::outbound::MESSAGE_WEIGHT;
+use crate::raw::flush::Duty;
+use crate::raw::outbound::{MESSAGE_WEIGHT, send_parts};
 use crate::raw::rails::LENT;
 use crate::raw::request::{Op, Outbound, Request, Step};
 use crate::raw::select::Protocol;
@@ -16,18 +20,56 @@ use crate::raw::wire::{self, id};
 
 /// The most that one end copies before it looks at what the other has done.
 const CHUNK: usize = 1 << 20;
-/// What a sender can fetch into its cache while an invitation is on its way.
-const FETCHED_AHEAD: usize = 8 << 10;
+
+/// What an offer tells of a send's buffer.
+#[derive(Clone, Copy)]
+struct Payload {
+    address: Option<usize>,
+    len: usize,
+    memory: MemoryType,
+}
+
+impl Payload {
+    #[inline(always)]
+    fn of(cursor: &Cursor) -> Self {
+        Self {
+            address: cursor.address(),
+            len: cursor.len(),
+            memory: cursor.memory(),
+        }
+    }
+}
+
+impl wire::Offer {
+    fn claim(&self) -> Option<(u16, u32)> {
+        (self.serial != 0).then_some((self.slot, self.serial))
+    }
+}
+
+impl Outbound {
+    fn note_offer(&mut self, offer: &wire::Offer) {
+        (self.claim, self.chunks, self.lent) =
+            (offer.claim(), offer.chunks, offer.transport == LENT);
+    }
+}
 
 impl Engine {
-    /// Starts the offer of the send at the head of the queue.
-    pub(in crate::raw) fn offer(&mut self, to: Key, key: Key, protocol: Protocol) {
-        let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
-        let (len, memory, address) = (
-            request.cursor.len(),
-            request.cursor.memory(),
-            request.cursor.address(),
-        );
+    /// The offer of the send that has this key or is about to get it. If that names a transport, its
+    /// key is in `memory_key`.
+    #[inline(always)]
+    fn make_offer(
+        &mut self,
+        to: Key,
+        key: Key,
+        payload: Payload,
+        protocol: Protocol,
+    ) -> wire::Offer {
+        let Payload {
+            address,
+            len,
+            memory,
+        } = payload;
+        let endpoint = &mut self.core.endpoints[to];
         let mut offer = wire::Offer {
             len: len as u64,
             request: key.to_bits(),
@@ -57,23 +99,66 @@ impl Engine {
         {
             (offer.address, exported) = (address.unwrap_or(0) as u64, Some(loan));
         }
+        if let Some(transport) = exported {
+            (offer.transport, offer.key_len) = (transport, self.core.memory_key.len() as u8);
+        }
+        offer
+    }
+
+    /// Starts the offer of the send at the head of the queue.
+    pub(in crate::raw) fn offer(&mut self, to: Key, key: Key, protocol: Protocol) {
+        let payload = Payload::of(&self.core.requests[key].cursor);
+        let offer = self.make_offer(to, key, payload, protocol);
         let room = std::mem::take(&mut self.core.memory_key);
-        let memory_key = exported.map_or(&[][..], |_| &room);
-        (offer.transport, offer.key_len) = (exported.unwrap_or(0), memory_key.len() as u8);
-        self.announce_offer(to, key, &offer, memory_key);
+        self.announce_offer(to, key, &offer, &room[..offer.key_len.into()]);
         self.core.memory_key = room;
+    }
+
+    /// Offers a tagged message for a shared copy straight from the call, if nothing is ahead of it and
+    /// there is room. Its request is made while the offer travels.
+    #[inline(always)]
+    pub(in crate::raw) fn offer_at_once(
+        &mut self,
+        to: Key,
+        send: &Outbound,
+        lane: usize,
+        cursor: &mut Cursor,
+        cookie: u64,
+    ) -> Option<Posted> {
+        let route = self.short_route(to, 0)?;
+        let key = self.core.requests.next_key();
+        let offer = self.make_offer(to, key, Payload::of(cursor), Protocol::Shared(lane));
+        let parts = [
+            offer.as_bytes(),
+            &self.core.memory_key[..offer.key_len.into()],
+        ];
+        let iface = &mut self.net[route.iface];
+        let sent = send_parts(iface, route.link, id::TAG_OFFER, send.word, parts);
+        let Some(sent) = sent.ok().filter(|&sent| sent != Sent::Busy) else {
+            offer
+                .claim()
+                .inspect(|&it| self.core.endpoints[to].claims.close(it));
+            return None;
+        };
+        let mut send = Outbound::new(send.word, None, send.sync);
+        send.note_offer(&offer);
+        let cursor = std::mem::replace(cursor, Cursor::EMPTY);
+        let request = Request::new(Some(cookie), Op::Send(send), Step::Sending, cursor);
+        self.core.enlist(to, request, Duty::MESSAGE);
+        self.core.counters.offers += 1;
+        self.core.budget -= MESSAGE_WEIGHT as isize;
+        Some(self.launch(key, |it| it.core.message_sent(to, key, id::TAG_OFFER, sent)))
     }
 
     /// Sends the offer at once, or else makes it the outgoing message.
     #[inline(always)]
     fn announce_offer(&mut self, to: Key, key: Key, offer: &wire::Offer, memory_key: &[u8]) {
-        let claim = (offer.serial != 0).then_some((offer.slot, offer.serial));
         self.core.counters.offers += 1;
         let request = &mut self.core.requests[key];
         let Op::Send(send) = &mut request.op else {
             return;
         };
-        (send.claim, send.chunks, send.lent) = (claim, offer.chunks, offer.transport == LENT);
+        send.note_offer(offer);
         let id = if send.active.is_some() {
             id::ACTIVE_OFFER
         } else if self.core.endpoints[to].stream.is_offering(key) {
@@ -178,7 +263,7 @@ impl Engine {
 
 impl Core {
     /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
-    /// for the invitation on fetching the start of that.
+    /// for the invitation on the pages of that.
     pub fn expect_invitation(&self, to: Key, key: Key) {
         let Request { op, cursor, .. } = &self.requests[key];
         if let &Op::Send(Outbound {
@@ -189,9 +274,7 @@ impl Core {
             && self.endpoints[to].requests == 1
         {
             let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
-            for line in 0..share.len().min(FETCHED_AHEAD) / LINE {
-                prefetch((address + share.start + line * LINE) as *const u8);
-            }
+            page_starts(address, share, 4).for_each(prefetch);
         }
     }
 
