@@ -38,12 +38,12 @@ impl Worker {
             if let Some((cookie, outcome)) = engine.next_success() {
                 let is_last = !engine.has_events();
                 drop(engine);
-                // SAFETY: it is the engine's completion.
+                // SAFETY: it is the engine's success.
                 if is_last && unsafe { end_plainly(cookie, outcome, true) } {
                     return polled;
                 }
                 // SAFETY: the same, and it was not ended.
-                unsafe { self.complete(cookie, outcome) };
+                unsafe { self.succeed(cookie, outcome) };
             } else {
                 let message = engine.next_lent();
                 drop(engine);
@@ -91,18 +91,14 @@ impl Worker {
     fn dispatch_all(&self) -> usize {
         let mut count = 0;
         if !self.backlogged.get() {
-            // SAFETY: they are the engine's completions.
+            // SAFETY: they are the engine's successes.
             let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
             count = self.engine().take_successes(end);
-            count += self.call_back_receives();
         }
         loop {
-            // Any callback may have started a backlog, whose events are the older ones.
+            count += self.dispatch_successes();
             if self.backlogged.get() {
                 self.dispatch_backlogged(0);
-            } else if let Some((cookie, outcome)) = self.next_success() {
-                // SAFETY: it is the engine's completion.
-                unsafe { self.complete(cookie, outcome) };
             } else {
                 let event = self.engine().next_event();
                 let Some(event) = event else { return count };
@@ -112,36 +108,19 @@ impl Worker {
         }
     }
 
-    /// Dispatches the oldest events for as long as they are successes that end plainly, and the one
-    /// after those.
+    /// Dispatches the oldest events for as long as they are successes, and returns how many.
     #[inline(never)]
-    fn call_back_receives(&self) -> usize {
+    fn dispatch_successes(&self) -> usize {
         let mut count = 0;
-        while let Some((cookie, outcome)) = self.idle_engine().and_then(|mut it| it.next_success())
+        // Any callback may have started a backlog, whose events are the older ones.
+        while !self.backlogged.get()
+            && let Some((cookie, outcome)) = self.next_success()
         {
+            // SAFETY: it is the engine's success.
+            unsafe { self.succeed(cookie, outcome) };
             count += 1;
-            // SAFETY: it is the engine's completion.
-            if !unsafe { end_plainly(cookie, outcome, false) } {
-                self.dispatch_other(cookie, outcome.word, outcome.len);
-            }
-            if self.backlogged.get() {
-                break;
-            }
         }
         count
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn dispatch_other(&self, cookie: u64, word: u64, len: usize) {
-        self.dispatch(Event::Completed(
-            cookie,
-            Outcome {
-                result: Ok(()),
-                len,
-                word,
-            },
-        ));
     }
 
     #[cold]
@@ -161,13 +140,20 @@ impl Worker {
     }
 
     /// # Safety
-    /// It must be a completion that the engine has raised, and that is dispatched only here.
+    /// It must be a success that the engine has raised, and that is dispatched only here.
     #[inline(always)]
-    unsafe fn complete(&self, cookie: u64, outcome: Outcome) {
+    unsafe fn succeed(&self, cookie: u64, outcome: Outcome) {
         // SAFETY: as required above.
         if !unsafe { end_plainly(cookie, outcome, false) } {
-            self.dispatch(Event::Completed(cookie, outcome));
+            self.succeed_with_care(cookie, outcome.word, outcome.len);
         }
+    }
+
+    /// With plain arguments, so that its callers keep the outcome in registers.
+    #[inline(never)]
+    fn succeed_with_care(&self, cookie: u64, word: u64, len: usize) {
+        let result = Ok(());
+        self.dispatch(Event::Completed(cookie, Outcome { result, len, word }));
     }
 
     #[inline(always)]
@@ -282,7 +268,8 @@ impl Worker {
 /// [`Request::complete_plainly`] for any cookie.
 ///
 /// # Safety
-/// It must come from the engine, under the worker's lock, and not be dispatched after a success.
+/// It must be a success from the engine, under the worker's lock, and not be dispatched again if this
+/// returns true.
 #[inline(always)]
 unsafe fn end_plainly(cookie: u64, outcome: Outcome, quiet: bool) -> bool {
     // SAFETY: every other cookie is a pending request.

@@ -261,64 +261,61 @@ impl Request {
                 true => request.task().end(worker, header, &outcome),
                 false => Code::of(outcome.result),
             };
-            let (sender_tag, length) = (outcome.word, outcome.len);
-            // The callback gets this copy, as it may free the request and post another in its place.
-            let info = ucp_tag_recv_info_t { sender_tag, length };
-            request.info.set(info);
-            let (callback, user_data) = (request.callback.get(), request.user_data);
-            let kind = request.kind;
             let recycle = request.is(Marks::RELEASED) && !request.is(Marks::EXTERNAL);
-            request.status.store(code, Ordering::Release);
-
-            if let Some(callback) = callback {
-                let handle = Header::handle(header);
-                match kind {
-                    Kind::TagReceive => transmute::<Completion, TagCompletion>(callback)(
-                        handle, code, &info, user_data,
-                    ),
-                    Kind::ActiveReceive | Kind::StreamReceive => {
-                        transmute::<Completion, LengthCompletion>(callback)(
-                            handle, code, length, user_data,
-                        );
-                    }
-                    _ => transmute::<Completion, SendCompletion>(callback)(handle, code, user_data),
-                }
-            }
+            Self::publish(header, code, outcome);
             if recycle {
                 worker.pool.put(header);
             }
         }
     }
 
-    /// The same if a success needs only recording, and any callback is a tagged receive's. Returns
-    /// whether that was so. If it must be `quiet`, there may be no callback.
+    /// The same for a success that needs only publishing. Returns whether it was one. If it must be
+    /// `quiet`, there may be no callback.
     ///
     /// # Safety
-    /// As for [`complete`](Self::complete).
+    /// As for [`complete`](Self::complete), and the outcome must be a success.
     #[inline(always)]
     pub unsafe fn complete_plainly(cookie: u64, outcome: Outcome, quiet: bool) -> bool {
         let header = cookie as *mut Header;
-        // SAFETY: as required above. The request is not touched once the status is stored.
+        // SAFETY: as required above.
         let request = unsafe { &(*header).request };
-        let (callback, user_data) = (request.callback.get(), request.user_data);
-        if outcome.result.is_err()
-            || request.is(Marks::RELEASED | Marks::WORK)
-            || callback.is_some() && (quiet || request.kind != Kind::TagReceive)
-        {
+        if request.is(Marks::RELEASED | Marks::WORK) || quiet && request.callback.get().is_some() {
             return false;
         }
+        // SAFETY: the same.
+        unsafe { Self::publish(header, UCS_OK, outcome) };
+        true
+    }
+
+    /// Stores the results and the status, and runs the callback.
+    ///
+    /// # Safety
+    /// As for [`complete`](Self::complete). The request may be gone afterwards.
+    #[inline(always)]
+    unsafe fn publish(header: *mut Header, code: i8, outcome: Outcome) {
+        // SAFETY: as required above. The request is not touched once the status is stored.
+        let request = unsafe { &(*header).request };
+        let (callback, user_data, kind) = (request.callback.get(), request.user_data, request.kind);
         let (sender_tag, length) = (outcome.word, outcome.len);
+        // The callback gets this copy, as it may free the request and post another in its place.
         let info = ucp_tag_recv_info_t { sender_tag, length };
         request.info.set(info);
-        request.status.store(UCS_OK, Ordering::Release);
-        if let Some(callback) = callback {
-            let handle = Header::handle(header);
-            // SAFETY: by the contract, that is the type of a tagged receive's callback.
-            unsafe {
-                transmute::<Completion, TagCompletion>(callback)(handle, UCS_OK, &info, user_data)
-            };
+        request.status.store(code, Ordering::Release);
+        let (Some(callback), handle) = (callback, Header::handle(header)) else {
+            return;
+        };
+        // SAFETY: by the contract, the kind decides the callback's type.
+        unsafe {
+            if kind == Kind::TagReceive {
+                transmute::<Completion, TagCompletion>(callback)(handle, code, &info, user_data);
+            } else if matches!(kind, Kind::ActiveReceive | Kind::StreamReceive) {
+                transmute::<Completion, LengthCompletion>(callback)(
+                    handle, code, length, user_data,
+                );
+            } else {
+                transmute::<Completion, SendCompletion>(callback)(handle, code, user_data);
+            }
         }
-        true
     }
 
     /// Gives the request up: now if it has completed, or else when it does.
