@@ -91,6 +91,7 @@ extern "C" fn expect(worker: &Worker, posted: Reply) -> Reply {
     if let Some(mut engine) = worker.idle_engine() {
         engine.expect();
     }
+    // Or the compiler would keep it in the caller.
     std::hint::black_box(posted)
 }
 

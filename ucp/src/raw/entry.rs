@@ -110,16 +110,15 @@ impl Engine {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
         let pattern = Pattern::new(tag, mask);
-        match (cursor.spot())
-            .and_then(|spot| self.shelve(pattern, spot, cookie))
-            .inspect(|_| self.expect())
-        {
-            Some(key) => Posted::Pending(RequestId(key)),
-            None => self.post_receive(pattern, cursor.moved(), cookie),
-        }
+        let Some(key) = (cursor.spot()).and_then(|spot| self.shelve(pattern, spot, cookie)) else {
+            return self.post_receive(pattern, cursor.moved(), cookie);
+        };
+        self.expect();
+        Posted::Pending(RequestId(key))
     }
 
-    /// The same for a range of host memory, if it can simply be posted.
+    /// The same for a range of host memory, if it can simply be posted. If it is
+    /// [alone](Self::awaits_one), [`expect`](Self::expect) should follow.
     #[inline(always)]
     pub unsafe fn tag_recv_later(
         &mut self,

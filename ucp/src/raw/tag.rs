@@ -31,13 +31,13 @@ impl Engine {
         core.shelf.post(pattern, spot, cookie, order)
     }
 
-    /// Whether the receive that was just posted is a lone one, for which [`expect`](Self::expect) pays.
+    /// Whether the receive that was just posted is the only one.
     #[inline(always)]
     pub fn awaits_one(&self) -> bool {
         self.core.shelf.len() == 1
     }
 
-    /// Hints that a lone receive is about to be waited for. It cannot panic.
+    /// Hints that the only receive, if there is just one, is about to be waited for. It cannot panic.
     #[inline(always)]
     pub fn expect(&mut self) {
         if let Some((pattern, len)) = self.core.shelf.only() {

@@ -18,7 +18,8 @@ on_every_route!(
 );
 between_workers!(requests_time_out_while_the_peer_does_nothing);
 on_routes!([shm = Shm, tcp4 = Tcp4] a_receive_that_loses_its_message_takes_the_next);
-on_routes!([cma = Cma] a_send_canceled_after_writing_its_share_is_not_half_received);
+on_routes!([cma = Cma] a_send_canceled_after_writing_its_share_is_not_half_received,
+    an_offer_that_was_taken_back_unseen_is_never_read);
 
 const BRIEF: Duration = Duration::from_millis(5);
 const CANCELED: Result<(), Status> = Err(Status::Canceled);
@@ -234,6 +235,23 @@ fn deadlines_race_with_another_thread(route: Route) {
         assert!(received.is_sorted());
         assert!(sent.iter().all(|tag| received.contains(tag)));
     }
+}
+
+fn an_offer_that_was_taken_back_unseen_is_never_read(route: Route) {
+    let (len, pair) = (64 << 10, Pair::with(route, PROTOCOLS[4]));
+    pair.exchange(1);
+    pair.settle();
+    // The offer is matched by a poll that ends a wait, and so stops short of the retraction.
+    let receive = pair.b.recv(1, vec![SCRIBBLE; len]).start();
+    (0..3).for_each(|_| _ = pair.b.progress());
+    let send = pair.ab.send(1, pattern(1, len)).start();
+    send.cancel();
+    assert_eq!(status(send.wait()), CANCELED);
+    pair.settle();
+    pair.ab.send(1, pattern(2, 8)).start().detach();
+    let got = pair.finish(receive).unwrap();
+    assert_same(got.bytes(), &pattern(2, 8));
+    assert_same(&got.buffer[8..], &vec![SCRIBBLE; len - 8]);
 }
 
 /// The sender reports its write and then withdraws, both while the receiver is still reading.

@@ -3,6 +3,7 @@
 // Issues one-sided transfers.
 #![allow(unsafe_code)]
 
+use std::ptr;
 use std::time::Duration;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -128,29 +129,46 @@ fn denial_is_reported_even_after_connecting() {
     assert_eq!(error.status(), Status::AccessDenied, "{error}");
 }
 
+/// Writes sevens over `target`, one block for each byte, with gaps so that no two are joined.
+fn put_sevens(net: &mut Net, end: End, target: &mut [u16]) -> Result<Sent, Status> {
+    let source = 7u8;
+    let block = |word: &mut u16| Block {
+        local: ptr::from_ref(&source).expose_provenance(),
+        remote: ptr::from_mut(word).expose_provenance() as u64,
+        len: 1,
+    };
+    let transfer = Transfer {
+        blocks: &target.iter_mut().map(block).collect::<Vec<_>>(),
+        memory: MemoryType::Host,
+        key: &[],
+        cookie: 0,
+    };
+    // SAFETY: the blocks are ours, and the transfer ends within the call.
+    unsafe { net.iface(end).put(end.link, transfer) }
+}
+
 #[test]
 fn a_peer_that_is_shut_out_writes_nothing() {
-    let (mut net, near) = link();
-    let back = net.connect(1, &net.nodes[0].address());
-    let (source, mut target) = ([7u8; 8], [0u8; 8]);
-    let put = |net: &mut Net, target: &mut [u8; 8]| {
-        let transfer = Transfer {
-            blocks: &[Block {
-                local: source.as_ptr().expose_provenance(),
-                remote: target.as_mut_ptr().expose_provenance() as u64,
-                len: 8,
-            }],
-            memory: MemoryType::Host,
-            key: &[],
-            cookie: 0,
-        };
-        // SAFETY: both blocks are ours, and the transfer ends within the call.
-        unsafe { net.iface(near).put(near.link, transfer) }
-    };
-    assert_eq!(put(&mut net, &mut target), Ok(Sent::Done));
-    assert_eq!(std::mem::take(&mut target), source);
-    // The writer is this very thread, so it is not at rest. It has just checked the cookie.
-    assert!(!net.iface(back).shut_out(back.link));
-    assert!(put(&mut net, &mut target).is_err());
-    assert_eq!(target, [0; 8]);
+    for has_written in [false, true] {
+        let (mut net, near) = link();
+        let (back, mut target) = (net.connect(1, &net.nodes[0].address()), [0; 600]);
+        if has_written {
+            assert_eq!(put_sevens(&mut net, near, &mut target), Ok(Sent::Done));
+            assert_eq!(target.map(u16::from_le), [7; _]);
+            target.fill(0);
+        }
+        // The writer is this very thread, so it is not at rest. It has just checked the cookie.
+        assert!(!net.iface(back).shut_out(back.link));
+        let result = put_sevens(&mut net, near, &mut target);
+        assert_eq!((result, target), (Err(Status::ConnectionReset), [0; _]));
+    }
+}
+
+#[test]
+fn no_write_follows_the_end_of_a_worker() {
+    let ((mut net, end), mut target) = (link(), [0]);
+    assert_eq!(put_sevens(&mut net, end, &mut [0]), Ok(Sent::Done));
+    net.nodes.pop();
+    let result = put_sevens(&mut net, end, &mut target);
+    assert_eq!((result, target), (Err(Status::ConnectionReset), [0]));
 }
