@@ -73,7 +73,7 @@ impl Spot {
     #[inline(always)]
     pub fn fill(&mut self, bytes: &[u8]) {
         if bytes.len() <= self.0.len {
-            // SAFETY: the range is writable by the promise of `Cursor::new`.
+            // SAFETY: the range is empty, or writable by the promise of `Cursor::new` or `Spot::new`.
             unsafe { copy(bytes.as_ptr(), self.0.address as *mut u8, bytes.len()) };
         }
     }

@@ -25,7 +25,7 @@ enum Entry {
         word: u64,
         address: usize,
     },
-    /// The next of the rare events.
+    /// The next of the rare events, which include failed operations.
     Rare,
 }
 
@@ -214,7 +214,7 @@ impl Events {
         count
     }
 
-    /// Drops the failures, connections and held messages that `keep` refuses.
+    /// Drops the events that `keep` refuses. It sees all but successes and lent messages.
     pub fn retain_rare(&mut self, keep: impl Fn(&Event) -> bool) {
         self.entries.truncate(self.end);
         self.entries.drain(..std::mem::take(&mut self.next));

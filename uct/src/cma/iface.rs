@@ -24,8 +24,9 @@ struct Address {
 pub(super) struct Cma {
     address: Address,
     cost: Cost,
-    gate: Gate,
+    /// Dropped ahead of the gate, so that a peer which misses that finds this gone too.
     _nameplate: Box<Nameplate>,
+    gate: Gate,
     peers: Slab<Process>,
 }
 

@@ -17,6 +17,8 @@ use crate::Block;
 
 /// Blocks in one system call. The kernel takes 1024, but by now the call itself costs little.
 const BATCH: usize = 256;
+// They fit the room of an approach, with the smallest pages.
+const _: () = assert!(BATCH * size_of::<iovec>() <= 4096);
 
 /// What an interface keeps in its memory for peers to read.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -105,7 +107,11 @@ impl Process {
                 "cannot map the gate of process {}: {error}",
                 self.pid
             );
-            Err(Status::Unsupported)
+            match error.status() {
+                // A shortage may pass.
+                Status::ExceedsLimit | Status::NoMemory => Err(Status::Busy),
+                _ => Err(Status::Unsupported),
+            }
         })
     }
 

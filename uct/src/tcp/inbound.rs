@@ -18,7 +18,8 @@ const PEEK: usize = 512;
 /// The most reads of one link in one progress call, unless long payloads pour in.
 const MAX_READS: usize = 4;
 /// They pour while a call's bytes are in this range. Each read then opens the window to more, so
-/// a receiver that seldom calls progress would otherwise hold its sender up.
+/// a receiver that seldom calls progress would otherwise hold its sender up. Only a
+/// [stay](super::stay) goes beyond these limits.
 const POURING: Range<usize> = 256 << 10..16 << 20;
 const MAX_POURING_READS: usize = 64;
 

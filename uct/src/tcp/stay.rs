@@ -40,6 +40,12 @@ impl Stay {
         self.left_at = std::mem::take(&mut self.has_poured).then(now);
     }
 
+    /// Notes a long send. Its time is no absence, and a stay would hold the next one up.
+    #[inline]
+    pub fn forgo(&mut self) {
+        self.left_at = None;
+    }
+
     /// Whether to read again, if the socket has been empty since `dry`. That is set if it is not.
     pub fn goes_on(&self, dry: &mut Option<Instant>, now: impl FnOnce() -> Instant) -> bool {
         self.terms.is_some_and(|(deadline, patience)| {

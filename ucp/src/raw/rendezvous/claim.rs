@@ -22,7 +22,7 @@ const SEALED: u64 = WRITING << 1;
 const COMMITTED: u64 = SEALED << 1;
 const SERIAL_SHIFT: u32 = COMMITTED.ilog2() + 1;
 
-/// The board's first word is not 0 once a send has failed with its offer open. Claim words start
+/// The board's first word is not 0 once a send has failed after offering a shared copy. Claim words start
 /// beyond the pair of lines that hold it, so the peer can keep those in its cache.
 const FIRST_SLOT: usize = 2 * LINE / size_of::<u64>();
 

@@ -146,9 +146,8 @@ impl Engine {
         };
         let ours = cursor.memory();
         let readable = self.core.lane_for(from, offer.transport, ours);
-        let is_on_devices = ours != MemoryType::Host && theirs != MemoryType::Host;
-        let defers = is_on_devices
-            && readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
+        // This also connects the lane, by which a sender that stops while it writes is shut out.
+        let defers = readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
         // The sender can write device memory that we could fill only through the host.
         let writable = match readable {
             Some(lane) => (defers || offer.chunks > 1).then_some(lane),

@@ -9,7 +9,7 @@ use super::{State, TcpIface};
 use crate::tcp::connection::Connection;
 use crate::tcp::outbound::Outbound;
 use crate::tcp::socket::Socket;
-use crate::tcp::spares::Spares;
+use crate::tcp::spares::{GATHER, Spares};
 use crate::{Link, Readiness, Sent, Sink};
 
 impl TcpIface {
@@ -42,6 +42,9 @@ impl TcpIface {
         let spares = &mut self.shared.spares;
         let sent = send(&mut connection.outbound, &connection.socket, spares, first)
             .map_err(|cause| connection.fail(cause))?;
+        if sent.1 > GATHER || connection.outbound.blocked {
+            self.shared.stay.forgo();
+        }
         connection.undrained |= sent.0 == Sent::Queued;
         let needs_visit = connection.undrained || connection.outbound.blocked;
         if needs_visit && !connection.hot && !mem::replace(&mut connection.listed, true) {
