@@ -114,12 +114,12 @@ impl Inbound {
             // A short read has emptied the socket; asking again would only delay the answer.
             let is_enough = read < asked || reads >= MAX_READS;
             let is_pouring = self.streaming && total >= POURING.start;
-            let is_bounded = total < POURING.end && reads < MAX_POURING_READS;
             stay.has_poured |= is_pouring;
-            if to.paused
-                || is_enough
-                    && !(is_pouring && (is_bounded || stay.goes_on(&mut None, Instant::now)))
-            {
+            let may_pour = || {
+                total < POURING.end && reads < MAX_POURING_READS
+                    || stay.goes_on(&mut None, Instant::now)
+            };
+            if to.paused || is_enough && !(is_pouring && may_pour()) {
                 break;
             }
         }

@@ -46,7 +46,7 @@ impl Stay {
         self.left_at = None;
     }
 
-    /// Whether to read again, if the socket has been empty since `dry`. That is set if it is not.
+    /// Whether to read again, with a socket that has been empty since `dry`. None is set to now.
     pub fn goes_on(&self, dry: &mut Option<Instant>, now: impl FnOnce() -> Instant) -> bool {
         self.terms.is_some_and(|(deadline, patience)| {
             let now = now();

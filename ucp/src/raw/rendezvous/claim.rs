@@ -116,12 +116,17 @@ pub(super) enum Reader {
 }
 
 impl<'a> Claim<'a> {
-    pub fn new(word: &'a AtomicU64, serial: u32) -> Self {
+    fn new(word: &'a AtomicU64, serial: u32) -> Self {
         Self {
             word,
             serial,
             head_start: false,
         }
+    }
+
+    /// The receiver's view, by the offer's slot and serial number.
+    pub fn theirs(board: &'a Board, (slot, serial): (u16, u32)) -> Option<Self> {
+        Some(Self::new(board.theirs().get(usize::from(slot))?, serial))
     }
 
     /// The view of an end that knows whether the receiver has a head start.

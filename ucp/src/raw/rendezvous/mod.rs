@@ -23,6 +23,7 @@ pub(super) use self::receiver::{Manner, Offered};
 use super::direct::PAGE;
 use super::engine::Core;
 use super::request::{Op, Receive, Step};
+use super::wire;
 
 /// The most pages that are touched ahead of a copy.
 const PAGES_AHEAD: usize = 16;
@@ -39,6 +40,13 @@ fn page_starts(
     pages.flat_map(move |page| {
         (0..lines).map(move |line| address.wrapping_add(page + line * LINE) as *const u8)
     })
+}
+
+impl wire::Offer {
+    /// The slot and the serial number of its claim word.
+    fn claim(&self) -> Option<(u16, u32)> {
+        (self.serial != 0).then_some((self.slot, self.serial))
+    }
 }
 
 impl Core {

@@ -55,8 +55,7 @@ impl Offered {
     }
 
     fn claim<'a>(&self, board: &'a Option<Board>) -> Option<Claim<'a>> {
-        let word = board.as_ref()?.theirs().get(usize::from(self.offer.slot))?;
-        (self.offer.serial != 0).then_some(Claim::new(word, self.offer.serial))
+        Claim::theirs(board.as_ref()?, self.offer.claim()?)
     }
 
     /// Lets the sender start no more writes, and says whether one may be under way.
@@ -135,13 +134,9 @@ impl Engine {
             self.core.pull(held);
             return None;
         };
-        let may_start = offer.chunks > 1
-            && endpoint
-                .their_board
-                .as_ref()
-                .is_some_and(has_kept_its_offers);
+        let is_trusted = || (endpoint.their_board.as_ref()).is_some_and(has_kept_its_offers);
         let manner = match wish {
-            Manner::HeadStart if !may_start => Manner::Chunks,
+            Manner::HeadStart if offer.chunks < 2 || !is_trusted() => Manner::Chunks,
             granted => granted,
         };
         let ours = cursor.memory();
@@ -213,13 +208,13 @@ impl Engine {
             chunks: 0..1,
             is_last: false,
         });
+        let count = match manner {
+            Manner::Whole => offer.chunks,
+            _ => 1,
+        };
         let take = |core: &Core| {
-            let claim = Offered::new(offer).claim(&core.endpoints[from].their_board)?;
-            (claim.with(has_head_start)).take_front(if manner == Manner::Whole {
-                offer.chunks
-            } else {
-                1
-            })
+            let claim = Claim::theirs(core.endpoints[from].their_board.as_ref()?, offer.claim()?)?;
+            claim.with(has_head_start).take_front(count)
         };
         while let (Ok(lane), Ok(()), false) = (lane, result, is_halfway)
             && let Some(taken) = head_start.take().or_else(|| take(&self.core))

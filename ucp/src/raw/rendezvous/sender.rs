@@ -40,12 +40,6 @@ impl Payload {
     }
 }
 
-impl wire::Offer {
-    fn claim(&self) -> Option<(u16, u32)> {
-        (self.serial != 0).then_some((self.slot, self.serial))
-    }
-}
-
 impl Outbound {
     fn note_offer(&mut self, offer: &wire::Offer) {
         (self.claim, self.chunks, self.lent) =
@@ -135,9 +129,7 @@ impl Engine {
         let iface = &mut self.net[route.iface];
         let sent = send_parts(iface, route.link, id::TAG_OFFER, send.word, parts);
         let Some(sent) = sent.ok().filter(|&sent| sent != Sent::Busy) else {
-            offer
-                .claim()
-                .inspect(|&it| self.core.endpoints[to].claims.close(it));
+            self.core.endpoints[to].claims.close(offer.claim()?);
             return None;
         };
         let mut send = Outbound::new(send.word, None, send.sync);

@@ -18,6 +18,7 @@ use super::inbound::SCRATCH;
 use super::linger::Linger;
 use super::lobby::{Door, Lobby};
 use super::spares::Spares;
+use super::stay::Stay;
 use super::watcher::{Owner, Watcher};
 use super::wire::{Frame, MAX_WHOLE};
 use super::{Domain, cost};
@@ -70,7 +71,7 @@ impl TcpIface {
             round: 1,
             shared: Shared {
                 watcher: Watcher::new(env.registrar),
-                stay: Default::default(),
+                stay: Stay::default(),
                 spares: Spares::new(),
                 scratch: vec![0; SCRATCH].into(),
             },
