@@ -20,8 +20,10 @@ use crate::memory::memory_number;
 use crate::pool::Header;
 use crate::worker::Worker;
 
-/// The sort of an operation, which decides its callback's type and where its results go.
+/// The sort of an operation, which decides its callback's type and where its results go. A tag of
+/// its own makes each test of it one comparison.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
 pub enum Kind {
     /// A send, put or get.
     Outbound(Operation),
