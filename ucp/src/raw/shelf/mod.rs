@@ -310,8 +310,8 @@ impl Shelf {
     }
 }
 
-/// Gives `fill` tagged messages for as long as it returns a receive's cookie, and the events have
-/// room. With `SHORT` messages the loop makes no call, and keeps its state in registers.
+/// Gives `fill` tagged messages, each with one of the `extras`, for as long as it returns a receive's
+/// cookie and the events have room. With `SHORT` messages the loop makes no call, and keeps its state in registers.
 #[inline(always)]
 fn fill_each<const SHORT: bool, T>(
     burst: Burst<'_>,

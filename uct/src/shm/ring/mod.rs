@@ -85,6 +85,7 @@ pub(super) trait Memory {
     fn demote(&self, _lines: Range<usize>) {}
 
     /// Steps through `places` up to the first whose word is not `wanted`, or else past their end.
+    /// All of those are aligned to words.
     #[inline(always)]
     fn pass_equal(&self, places: Range<usize>, step: usize, wanted: u64) -> usize {
         let mut at = places.start;
