@@ -127,7 +127,8 @@ impl Worker {
                 .is_some_and(|it| it.send_quickly(link, id, word, [&[], bytes]))
     }
 
-    /// The same for any interface and whole message, with a header ahead of its bytes. It is compiled into its caller.
+    /// The same for any whole message, with a header ahead of its bytes. It declines other interfaces,
+    /// and is compiled into its caller.
     #[inline(always)]
     pub fn send_quickly(
         &mut self,

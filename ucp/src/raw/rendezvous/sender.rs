@@ -12,7 +12,7 @@ use crate::raw::cursor::Cursor;
 use crate::raw::direct::Direction;
 use crate::raw::engine::{Chore, Core, Engine};
 use crate::raw::flush::Duty;
-use crate::raw::outbound::{MESSAGE_WEIGHT, send_parts};
+use crate::raw::outbound::MESSAGE_WEIGHT;
 use crate::raw::rails::LENT;
 use crate::raw::request::{Op, Outbound, Request, Step};
 use crate::raw::select::Protocol;
@@ -119,16 +119,14 @@ impl Engine {
         cursor: &mut Cursor,
         cookie: u64,
     ) -> Option<Posted> {
-        let route = self.short_route(to, 0)?;
+        self.short_route(to, 0)?;
         let key = self.core.requests.next_key();
         let offer = self.make_offer(to, key, Payload::of(cursor), Protocol::Shared(lane));
-        let parts = [
-            offer.as_bytes(),
-            &self.core.memory_key[..offer.key_len.into()],
-        ];
-        let iface = &mut self.net[route.iface];
-        let sent = send_parts(iface, route.link, id::TAG_OFFER, send.word, parts);
-        let Some(sent) = sent.ok().filter(|&sent| sent != Sent::Busy) else {
+        let room = std::mem::take(&mut self.core.memory_key);
+        let parts = [offer.as_bytes(), &room[..offer.key_len.into()]];
+        let sent = self.send_now(to, id::TAG_OFFER, send.word, parts);
+        self.core.memory_key = room;
+        let Some(sent) = sent else {
             self.core.endpoints[to].claims.close(offer.claim()?);
             return None;
         };

@@ -171,9 +171,9 @@ impl Shelf {
         burst: Burst<'_>,
         events: &mut Events,
     ) -> usize {
-        let first = self.slot(self.head);
+        let (first, len) = (self.slot(self.head), self.len());
         let places = self.places.get_mut(first..).unwrap_or_default();
-        let count = places.len().min(self.tail - self.head);
+        let count = places.len().min(len);
         let places = places[..count].iter_mut();
         let count = fill_each::<SHORT, _>(burst, places, events, |place, tag, bytes| {
             (place.pattern.accepts(tag) && bytes.len() <= place.spot.len())
@@ -280,7 +280,7 @@ impl Shelf {
     fn make_room(&mut self, requests: &mut Slab<Request>) -> bool {
         self.oldest();
         let (full, indexed) = (self.places.len(), self.indexed.max(self.head));
-        if self.tail - self.head < full {
+        if self.len() < full {
             return true;
         }
         let holes = indexed - self.head - self.index.len();
