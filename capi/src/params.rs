@@ -8,6 +8,7 @@ use ucp::raw::MemoryType;
 use crate::abi::*;
 use crate::datatype::{BYTES, class};
 use crate::memory::{Memory, memory_type};
+use crate::request::Call;
 
 /// The caller's options. As with [`Fields`](crate::edge::Fields), only masked fields are read.
 #[derive(Clone, Copy)]
@@ -60,8 +61,8 @@ impl Params<'_> {
 
     /// The callback, and its argument.
     #[inline(always)]
-    pub fn callback(self) -> (Option<Completion>, Opaque) {
-        (self.cb().flatten(), self.user_data().unwrap_or_default())
+    pub fn callback(self) -> Option<Call> {
+        Some((self.cb()??, self.user_data().unwrap_or_default()))
     }
 
     #[inline(always)]

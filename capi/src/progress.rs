@@ -204,16 +204,18 @@ impl Worker {
     }
 
     /// Makes progress until `request` has completed.
-    pub fn wait_for(&self, request: &Request) -> Code {
+    pub fn wait_for(&self, request: &Request) -> (Code, ucp_tag_recv_info_t) {
         let mut idle = 0;
-        while request.status() == Code::IN_PROGRESS {
+        loop {
+            if let (code, Some(info)) = request.outcome() {
+                return (code, info);
+            }
             idle = if self.progress() == 0 { idle + 1 } else { 0 };
             if idle == POLLS_BEFORE_YIELD {
                 std::thread::yield_now();
                 idle = 0;
             }
         }
-        request.status()
     }
 
     /// The blocking form of an operation that uses no external request.
@@ -228,7 +230,7 @@ impl Worker {
             Ok(pointer) => {
                 // SAFETY: the operation has just returned this request, and only we know of it.
                 let request = unsafe { Request::of(pointer) };
-                let code = self.wait_for(request);
+                let (code, _) = self.wait_for(request);
                 request.release();
                 code.result()
             }

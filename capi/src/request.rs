@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::hint::cold_path;
-use std::mem::{offset_of, transmute};
+use std::mem::{MaybeUninit, offset_of, transmute};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
@@ -164,8 +164,13 @@ bitflags! {
         const TASK = 4;
         /// That task [has work left](Task::has_work_left).
         const WORK = 8;
+        /// The request's call is valid, and is to be made.
+        const CALL = 16;
     }
 }
+
+/// A callback, and its argument.
+pub type Call = (Completion, Opaque);
 
 /// All but `status` is guarded by the worker's lock.
 #[repr(C)]
@@ -176,32 +181,35 @@ pub struct Request {
     marks: Cell<Marks>,
     kind: Kind,
     worker: *const Worker,
-    callback: Cell<Option<Completion>>,
-    user_data: Opaque,
-    info: Cell<ucp_tag_recv_info_t>,
+    call: MaybeUninit<Call>,
+    /// Valid once it has completed.
+    info: Cell<MaybeUninit<ucp_tag_recv_info_t>>,
     id: Option<RequestId>,
 }
 
 impl Request {
+    /// Makes a request in progress. Field by field, or the compiler would fill in the rest too.
+    ///
+    /// # Safety
+    /// `header` must be unused storage for one.
     #[inline(always)]
-    pub fn new(
+    pub unsafe fn start(
+        header: *mut Header,
         worker: &Worker,
         (kind, marks): (Kind, Marks),
         id: Option<RequestId>,
-        (callback, user_data): (Option<Completion>, Opaque),
-    ) -> Self {
-        Self {
-            status: AtomicI8::new(UCS_INPROGRESS),
-            marks: Cell::new(marks),
-            kind,
-            worker,
-            callback: Cell::new(callback),
-            user_data,
-            info: Cell::new(ucp_tag_recv_info_t {
-                sender_tag: 0,
-                length: 0,
-            }),
-            id,
+        call: Option<Call>,
+    ) {
+        // SAFETY: as required above. No field has a destructor, and the others need no value.
+        unsafe {
+            let request = &raw mut (*header).request;
+            (*request).status = AtomicI8::new(UCS_INPROGRESS);
+            (*request).marks = Cell::new(marks);
+            ((*request).kind, (*request).worker, (*request).id) = (kind, worker, id);
+            if let Some(call) = call {
+                (*request).marks = Cell::new(marks | Marks::CALL);
+                (*request).call = MaybeUninit::new(call);
+            }
         }
     }
 
@@ -243,8 +251,13 @@ impl Request {
         Code(self.status.load(Ordering::Acquire))
     }
 
-    pub fn info(&self) -> ucp_tag_recv_info_t {
-        self.info.get()
+    /// The status, and the results once it has completed.
+    #[inline(always)]
+    pub fn outcome(&self) -> (Code, Option<ucp_tag_recv_info_t>) {
+        let code = self.status();
+        // SAFETY: the results are stored before any other status.
+        let info = || unsafe { self.info.get().assume_init() };
+        (code, (code != Code::IN_PROGRESS).then(info))
     }
 
     /// Records the outcome and runs the callback.
@@ -281,7 +294,8 @@ impl Request {
         let header = cookie as *mut Header;
         // SAFETY: as required above.
         let request = unsafe { &(*header).request };
-        if request.is(Marks::RELEASED | Marks::WORK) || quiet && request.callback.get().is_some() {
+        let loud = if quiet { Marks::CALL } else { Marks::empty() };
+        if request.is(Marks::RELEASED | Marks::WORK | loud) {
             return false;
         }
         // SAFETY: the same.
@@ -297,20 +311,25 @@ impl Request {
     unsafe fn publish(header: *mut Header, code: i8, outcome: Outcome) {
         // SAFETY: as required above. The request is not touched once the status is stored.
         let request = unsafe { &(*header).request };
-        let (callback, user_data, kind) = (request.callback.get(), request.user_data, request.kind);
+        let (has_call, call, kind) = (request.is(Marks::CALL), request.call, request.kind);
         let (sender_tag, length) = (outcome.word, outcome.len);
         // The callback gets this copy, as it may free the request and post another in its place.
         let info = ucp_tag_recv_info_t { sender_tag, length };
-        request.info.set(info);
+        request.info.set(MaybeUninit::new(info));
         request.status.store(code, Ordering::Release);
-        let (Some(callback), handle) = (callback, Header::handle(header)) else {
+        if !has_call {
             return;
-        };
-        // SAFETY: by the contract, the kind decides the callback's type.
+        }
+        let handle = Header::handle(header);
+        // SAFETY: the mark says that the call is valid. By the contract, the kind decides its type.
         unsafe {
+            let (callback, user_data) = call.assume_init();
             if kind == Kind::TagReceive {
-                transmute::<Completion, TagCompletion>(callback)(handle, code, &info, user_data);
-            } else if matches!(kind, Kind::ActiveReceive | Kind::StreamReceive) {
+                let callback = transmute::<Completion, TagCompletion>(callback);
+                return callback(handle, code, &info, user_data);
+            }
+            cold_path();
+            if matches!(kind, Kind::ActiveReceive | Kind::StreamReceive) {
                 transmute::<Completion, LengthCompletion>(callback)(
                     handle, code, length, user_data,
                 );
@@ -340,14 +359,15 @@ impl Request {
 
     #[inline(always)]
     fn free_locked(&self) {
+        let pool = &self.worker().pool;
         if self.is(Marks::RELEASED | Marks::EXTERNAL) || self.status() == Code::IN_PROGRESS {
             cold_path();
-            self.callback.set(None);
+            self.marks.update(|marks| marks - Marks::CALL);
             return self.release_locked();
         }
         self.marks.set(Marks::RELEASED);
         // SAFETY: the slot is the pool's, and both the engine and the program are done with it.
-        unsafe { self.worker().pool.put(self.header()) };
+        unsafe { pool.put(self.header()) };
     }
 
     fn memory(&self) -> MemoryType {
@@ -403,10 +423,8 @@ extern "C" fn ucp_request_is_completed(request: Handle) -> c_int {
 /// The status, after giving `report` the results if there are any.
 #[inline(always)]
 fn test(request: Handle, report: impl FnOnce(ucp_tag_recv_info_t)) -> Code {
-    let code = request.status();
-    if code != Code::IN_PROGRESS {
-        report(request.info());
-    }
+    let (code, info) = request.outcome();
+    info.map(report);
     code
 }
 

@@ -31,7 +31,7 @@ impl Buffer {
 /// How far a short cut goes to learn that a buffer is in host memory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// It looks only at the address, and so cannot panic.
+    /// It takes only bytes and looks only at their address, and so cannot panic.
     Glance,
     /// It also heeds the options, and asks the drivers about a short buffer.
     Ask,
@@ -123,7 +123,14 @@ fn plain_range(
     (params, effort): (Params, Effort),
     unless: u32,
 ) -> Option<Iov> {
-    let (context, len) = (&worker.context, byte_count(count, params)?);
+    let context = &worker.context;
+    let len = match effort {
+        Effort::Glance => params
+            .datatype()
+            .is_none_or(|it| it == BYTES)
+            .then_some(count)?,
+        Effort::Ask => byte_count(count, params)?,
+    };
     let is_plain = !worker.is_shared()
         && match effort {
             Effort::Glance => {
@@ -166,7 +173,6 @@ pub fn postpone(
     let mut marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
     // Only a send's description needs its task.
     marks.set(Marks::TASK, role.kind != Kind::TagReceive);
-    let request = Request::new(worker, (role.kind, marks), Some(id), params.callback());
     // SAFETY: the header is the pool's first, as `post` runs none of the program's code, or by the
     // contract unused storage.
     unsafe {
@@ -176,7 +182,13 @@ pub fn postpone(
         if marks.contains(Marks::TASK) {
             ptr::write(&raw mut (*header).task, Task::plain(role, range));
         }
-        ptr::write(&raw mut (*header).request, request);
+        Request::start(
+            header,
+            worker,
+            (role.kind, marks),
+            Some(id),
+            params.callback(),
+        );
     }
     Some(Reply(Header::handle(header)))
 }
@@ -303,13 +315,17 @@ impl<'a> Start<'a> {
             true => marks |= Marks::EXTERNAL,
             false => self.worker.pool.take_spare(),
         }
-        let (callback, user_data) = self.params.callback();
-        let callback = (callback.filter(|_| with_callback), user_data);
-        let request = Request::new(self.worker, (self.task.role.kind, marks), id, callback);
+        let call = self.params.callback().filter(|_| with_callback);
         // SAFETY: the header is the pool's spare or, by the contract, unused storage.
         unsafe {
             ptr::write(&raw mut (*self.header).task, self.task);
-            ptr::write(&raw mut (*self.header).request, request);
+            Request::start(
+                self.header,
+                self.worker,
+                (self.task.role.kind, marks),
+                id,
+                call,
+            );
             &(*self.header).request
         }
     }
@@ -364,7 +380,7 @@ impl<'a> Start<'a> {
         if request.status() == Code::IN_PROGRESS && !self.worker.can_block() {
             return Reply(Header::handle(self.header));
         }
-        let (code, info) = (self.worker.wait_for(request), request.info());
+        let (code, info) = self.worker.wait_for(request);
         request.release();
         self.report(info.sender_tag, info.length);
         let has_bytes = self.task.role.kind == Kind::StreamReceive && info.length != 0;

@@ -75,7 +75,7 @@ impl Core {
             room,
         });
         letter.room[..len].copy_from_slice(bytes);
-        self.counters.unexpected += 1;
+        self.note_unexpected();
         true
     }
 

@@ -23,12 +23,10 @@ impl Engine {
     /// Shelves a receive, if no message waits.
     #[inline(always)]
     pub(super) fn shelve(&mut self, pattern: Pattern, spot: Spot, cookie: u64) -> Option<Key> {
-        let core = &mut self.core;
-        if !(core.unexpected.is_empty() && core.inbox.is_empty()) {
-            return None;
-        }
-        let order = core.next_order();
-        core.shelf.post(pattern, spot, cookie, order)
+        self.core.shelf.is_open().then(|| {
+            let order = self.core.next_order();
+            self.core.shelf.post(pattern, spot, cookie, order)
+        })
     }
 
     /// Whether the receive that was just posted is the only one.
@@ -54,6 +52,7 @@ impl Engine {
     ) -> Posted {
         let core = &mut self.core;
         if let Some(outcome) = core.receive_from_inbox(pattern, &mut cursor) {
+            core.reopen_shelf();
             return Posted::Done(outcome);
         }
         let order = core.next_order();
@@ -62,11 +61,12 @@ impl Engine {
         {
             return self.receive_held(held, Some((pattern, order)), cursor, cookie);
         }
-        while let Some(spot) = cursor.spot() {
-            match core.shelf.post(pattern, spot, cookie, order) {
-                Some(key) => return Posted::Pending(RequestId(key)),
-                None => core.widen_shelf(),
+        if let Some(spot) = cursor.spot() {
+            while core.shelf.is_full() {
+                core.widen_shelf();
             }
+            core.reopen_shelf();
+            return Posted::Pending(RequestId(core.shelf.post(pattern, spot, cookie, order)));
         }
         core.clear_shelf();
         let key = (core.requests).insert_with(|| Request::posted(pattern, order, cursor, cookie));
@@ -95,6 +95,7 @@ impl Engine {
                 word: message.word,
             };
             core.discard(held);
+            core.reopen_shelf();
             if !core.throttling.is_empty() {
                 core.relieve();
                 self.settle();
@@ -155,6 +156,18 @@ impl Engine {
 }
 
 impl Core {
+    #[inline(always)]
+    fn reopen_shelf(&mut self) {
+        (self.shelf).set_open(self.unexpected.is_empty() && self.inbox.is_empty());
+    }
+
+    /// Comes before any message starts to wait for its receive.
+    #[inline(always)]
+    pub fn note_unexpected(&mut self) {
+        self.counters.unexpected += 1;
+        self.shelf.set_open(false);
+    }
+
     /// With no receive left, further messages would only be copied aside.
     #[inline]
     pub fn after_match(&self) -> Flow {
@@ -286,7 +299,7 @@ impl Core {
             place: Place::Unexpected,
         };
         let held = self.hold(envelope, Source::Eager(0), len, None)?;
-        self.counters.unexpected += 1;
+        self.note_unexpected();
         self.unexpected.push(tag, held);
         Ok(held)
     }
@@ -324,7 +337,7 @@ impl Core {
         match self.take_receive(tag) {
             Some(key) => self.take(held, key),
             None => {
-                self.counters.unexpected += 1;
+                self.note_unexpected();
                 self.unexpected.push(tag, held);
             }
         }

@@ -107,7 +107,7 @@ impl Index {
     ) -> Result<&'a mut Place, Miss> {
         let slot = self.take_run(places, tag, |run| {
             let slot = run.first;
-            run.take(len, |_| slot)
+            run.take(tag, len, |_| slot)
         });
         let slot = slot.ok_or(Miss::Absent)?.ok_or(Miss::TooShort)?;
         slot.of(places).ok_or(Miss::Absent)
@@ -131,7 +131,6 @@ impl Index {
         let mut run = Run {
             places,
             successors,
-            bits,
             first: bucket.first,
             taken: 0,
         };
@@ -142,21 +141,25 @@ impl Index {
     }
 }
 
-/// The receives at the front of a bucket that have the same bits.
+/// The front of a bucket. If a receive there accepts a tag, it is the oldest that does.
 pub struct Run<'a> {
     places: &'a mut [Place],
     successors: &'a mut [Slot],
-    bits: u64,
     first: Slot,
     taken: usize,
 }
 
 impl Run<'_> {
-    /// Removes the oldest and gives it to `end`, unless it has no room for `len` bytes.
+    /// Removes the first and gives it to `end`, if it accepts `tag` and has room for `len` bytes.
     #[inline(always)]
-    pub fn take<T>(&mut self, len: usize, end: impl FnOnce(&mut Place) -> T) -> Option<T> {
+    pub fn take<T>(
+        &mut self,
+        tag: u64,
+        len: usize,
+        end: impl FnOnce(&mut Place) -> T,
+    ) -> Option<T> {
         let (place, successor) = (self.first.of(self.places)?, self.first.of(self.successors)?);
-        (place.pattern.bits == self.bits && len <= place.spot.len()).then_some(())?;
+        place.takes(tag, len).then_some(())?;
         let ended = end(place);
         self.first = mem::replace(successor, Slot::HOLE);
         self.taken += 1;

@@ -34,6 +34,11 @@ struct Place {
 }
 
 impl Place {
+    #[inline(always)]
+    fn takes(&self, tag: u64, len: usize) -> bool {
+        self.pattern.accepts(tag) && len <= self.spot.len()
+    }
+
     /// Ends its receive with a message that fits, and returns the cookie.
     #[inline(always)]
     fn fill(&mut self, bytes: &[u8]) -> u64 {
@@ -70,6 +75,8 @@ pub(super) struct Shelf {
     /// any, the head may be a hole too.
     indexed: usize,
     index: Index,
+    /// The number of places, or 0 while a new receive must first search the messages that wait.
+    open_places: usize,
 }
 
 impl Shelf {
@@ -103,17 +110,32 @@ impl Shelf {
         Some((place.pattern, place.spot.len()))
     }
 
-    /// Adds a receive, if there is room.
+    /// Says whether no message waits for a receive.
     #[inline(always)]
-    pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Option<Key> {
-        if self.len() == self.places.len() {
-            return None;
-        }
+    pub fn set_open(&mut self, is_open: bool) {
+        self.open_places = if is_open { self.places.len() } else { 0 };
+    }
+
+    /// Whether there is room, and it is plain that no message waits.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.len() < self.open_places
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() == self.places.len()
+    }
+
+    /// Adds a receive. There must be room.
+    #[inline(always)]
+    pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Key {
         let slot = self.slot(self.tail);
-        let place = self.places.get_mut(slot)?;
+        let Some(place) = self.places.get_mut(slot) else {
+            return Key::NONE;
+        };
         (place.pattern, place.spot, place.cookie, place.order) = (pattern, spot, cookie, order);
         self.tail += 1;
-        Some(place.key)
+        place.key
     }
 
     /// Ends the oldest receive that accepts this message, if the index can tell and the message
@@ -131,7 +153,7 @@ impl Shelf {
         }
         let slot = self.slot(self.head);
         let place = self.places.get_mut(slot)?;
-        if !place.pattern.accepts(tag) || place.spot.len() < bytes.len() {
+        if !place.takes(tag, bytes.len()) {
             return None;
         }
         self.head += 1;
@@ -176,8 +198,7 @@ impl Shelf {
         let count = places.len().min(len);
         let places = places[..count].iter_mut();
         let count = fill_each::<SHORT, _>(burst, places, events, |place, tag, bytes| {
-            (place.pattern.accepts(tag) && bytes.len() <= place.spot.len())
-                .then(|| place.fill(bytes))
+            place.takes(tag, bytes.len()).then(|| place.fill(bytes))
         });
         self.head += count;
         count
@@ -197,13 +218,12 @@ impl Shelf {
         count
     }
 
-    /// One look-up serves all the short messages that have the first one's tag.
+    /// One look-up serves the short messages for as long as they have the first one's tag.
     #[inline(never)]
     fn deliver_run(&mut self, tag: u64, burst: Burst<'_>, events: &mut Events) -> usize {
         let count = self.index.take_run(&mut self.places, tag, |run| {
-            fill_each::<true, _>(burst, 0..usize::MAX, events, |_, next_tag, bytes| {
-                (next_tag == tag).then_some(())?;
-                run.take(bytes.len(), |place| place.fill(bytes))
+            fill_each::<true, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
+                run.take(tag, bytes.len(), |place| place.fill(bytes))
             })
         });
         self.forget_holes();
@@ -299,6 +319,7 @@ impl Shelf {
         self.places.rotate_left(self.head % full.max(1));
         (self.head, self.tail, self.indexed) = (0, kept - self.head, 0);
         self.index.reset(capacity);
+        self.set_open(false);
         self.places.resize_with(capacity, || Place {
             pattern: Pattern::new(0, 0),
             spot: Spot::NOWHERE,
