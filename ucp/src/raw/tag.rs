@@ -23,10 +23,7 @@ impl Engine {
     /// Shelves a receive, if no message waits.
     #[inline(always)]
     pub(super) fn shelve(&mut self, pattern: Pattern, spot: Spot, cookie: u64) -> Option<Key> {
-        self.core.shelf.is_open().then(|| {
-            let order = self.core.next_order();
-            self.core.shelf.post(pattern, spot, cookie, order)
-        })
+        (self.core.shelf).post(pattern, spot, cookie, &mut self.core.order)
     }
 
     /// Whether the receive that was just posted is the only one.
@@ -61,12 +58,13 @@ impl Engine {
         {
             return self.receive_held(held, Some((pattern, order)), cursor, cookie);
         }
-        if let Some(spot) = cursor.spot() {
-            while core.shelf.is_full() {
-                core.widen_shelf();
+        while let Some(spot) = cursor.spot() {
+            core.shelf.set_open(true);
+            if let Some(key) = core.shelf.post(pattern, spot, cookie, &mut core.order) {
+                core.reopen_shelf();
+                return Posted::Pending(RequestId(key));
             }
-            core.reopen_shelf();
-            return Posted::Pending(RequestId(core.shelf.post(pattern, spot, cookie, order)));
+            core.widen_shelf();
         }
         core.clear_shelf();
         let key = (core.requests).insert_with(|| Request::posted(pattern, order, cursor, cookie));

@@ -116,26 +116,23 @@ impl Shelf {
         self.open_places = if is_open { self.places.len() } else { 0 };
     }
 
-    /// Whether there is room, and it is plain that no message waits.
+    /// Adds a receive as the next in `order`, if it is open and has room.
     #[inline(always)]
-    pub fn is_open(&self) -> bool {
-        self.len() < self.open_places
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.len() == self.places.len()
-    }
-
-    /// Adds a receive. There must be room.
-    #[inline(always)]
-    pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64, order: u64) -> Key {
-        let slot = self.slot(self.tail);
-        let Some(place) = self.places.get_mut(slot) else {
-            return Key::NONE;
-        };
-        (place.pattern, place.spot, place.cookie, place.order) = (pattern, spot, cookie, order);
-        self.tail += 1;
-        place.key
+    pub fn post(
+        &mut self,
+        pattern: Pattern,
+        spot: Spot,
+        cookie: u64,
+        order: &mut u64,
+    ) -> Option<Key> {
+        let (tail, slot) = (self.tail, self.slot(self.tail));
+        if self.len() >= self.open_places {
+            return None;
+        }
+        let place = self.places.get_mut(slot)?;
+        (self.tail, *order) = (tail + 1, *order + 1);
+        (place.pattern, place.spot, place.cookie, place.order) = (pattern, spot, cookie, *order);
+        Some(place.key)
     }
 
     /// Ends the oldest receive that accepts this message, if the index can tell and the message
@@ -319,7 +316,6 @@ impl Shelf {
         self.places.rotate_left(self.head % full.max(1));
         (self.head, self.tail, self.indexed) = (0, kept - self.head, 0);
         self.index.reset(capacity);
-        self.set_open(false);
         self.places.resize_with(capacity, || Place {
             pattern: Pattern::new(0, 0),
             spot: Spot::NOWHERE,
