@@ -21,6 +21,8 @@ use crate::{Link, Message, Registrar, Rest, Sink};
 const PATIENCE: u8 = 4;
 /// The least time between two searches for rings that no longer need their growth.
 const RECLAIM: Duration = Duration::from_millis(20);
+/// How much of the next link's stream is fetched ahead. A first cache waits for no more at once.
+const LINES_AHEAD: usize = 16;
 
 pub(super) struct Links {
     pub channels: Slab<Channel>,
@@ -231,9 +233,18 @@ impl Links {
                 news |= u64::from(!channel.is_quiet()) << bit;
                 unprepared |= channel.producer.is_unprepared();
             }
-            for bit in bits(news) {
+            let (mut ready, mut records) = (bits(news).peekable(), 0);
+            while let Some(bit) = ready.next() {
+                // Where one peer has streamed, the others are likely to have too.
+                if records >= LINES_AHEAD
+                    && let Some(next) = ready.peek()
+                {
+                    let next = &self.channels[self.polled[first + next]];
+                    next.consumer.expect_lines(LINES_AHEAD);
+                }
                 let link = self.polled[first + bit];
-                events += self.receive(link, sink);
+                records = self.receive(link, sink);
+                events += records;
                 if let Some(word) = awaited.take_if(|_| sink.awaited().is_none()) {
                     self.partners.brought(word, link);
                 }

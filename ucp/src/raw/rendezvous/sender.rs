@@ -264,7 +264,7 @@ impl Core {
             && self.endpoints[to].requests == 1
         {
             let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
-            page_starts(address, share, 4).for_each(prefetch);
+            page_starts(address, share, 12).for_each(prefetch);
         }
     }
 

@@ -28,7 +28,8 @@ const CHUNK: usize = 8 << 10;
 const LONGEST_EXPECTED: usize = INLINE + 2 * LINE;
 /// The most records that one poll takes from a link.
 const BATCH: usize = 64;
-/// The most records that are looked at before the first of them is delivered.
+/// The most records that are looked at before the first of them is delivered, on a link that is
+/// polled alone. In a crowd, the reader is behind and has no writer to keep up with.
 const BURST: usize = 32;
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
@@ -250,7 +251,7 @@ impl Channel {
             self.shuttles.expect_exchange();
         } else if len <= LONGEST_EXPECTED {
             self.producer.expect_push();
-            self.consumer.expect_record();
+            self.consumer.expect_lines(2);
         }
     }
 
@@ -307,7 +308,7 @@ impl Channel {
             && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
         {
             cold_path();
-            return self.receive_many(first, sink, lending);
+            return self.receive_many(first, company, sink, lending);
         }
         self.unbroken = if in_a_row {
             (self.unbroken + 1).min(UNBROKEN)
@@ -333,13 +334,19 @@ impl Channel {
     fn receive_many(
         &mut self,
         mut next: Arrival,
+        company: Company,
         sink: &mut (impl Sink + ?Sized),
         lending: &mut bool,
     ) -> usize {
         let (mut records, mut lent) = (0, false);
+        let most = if company == Company::Crowd {
+            BATCH
+        } else {
+            BURST
+        };
         self.pauses = 0;
         loop {
-            let burst = (self.bursts.is_due().then(|| self.deliver_burst(sink))).flatten();
+            let burst = (self.bursts.is_due().then(|| self.deliver_burst(most, sink))).flatten();
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(next, sink)));
             records += count;
             lent |= flow == Flow::Borrow;
@@ -367,8 +374,12 @@ impl Channel {
 
     /// Delivers some of the next records, if they are a burst and the sink takes it.
     #[inline(always)]
-    fn deliver_burst(&mut self, sink: &mut (impl Sink + ?Sized)) -> Option<(usize, Flow)> {
-        let ((lines, len), place) = (self.consumer.burst(BURST), self.consumer.place());
+    fn deliver_burst(
+        &mut self,
+        most: usize,
+        sink: &mut (impl Sink + ?Sized),
+    ) -> Option<(usize, Flow)> {
+        let ((lines, len), place) = (self.consumer.burst(most), self.consumer.place());
         // A message in a shuttle ends the burst at its place.
         let before_shuttle =
             (self.shuttles.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));

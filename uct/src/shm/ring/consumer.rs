@@ -108,10 +108,10 @@ impl<M: Memory> Consumer<M> {
         self.memory.load(self.head, Acquire) == 0
     }
 
-    /// Starts to fetch the next record's first lines.
+    /// Starts to fetch this many lines of the next records.
     #[inline(always)]
-    pub fn expect_record(&self) {
-        (self.memory).fetch_for_reading(self.head..self.head + 2 * LINE);
+    pub fn expect_lines(&self, lines: usize) {
+        (self.memory).fetch_for_reading(self.head..self.head + lines * LINE);
     }
 
     /// Takes the next record. Its bytes stay in place until credit is returned.
