@@ -14,7 +14,7 @@ use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
 use crate::request::Kind;
-use crate::submit::{Buffer, Effort, at_once, message, transfer};
+use crate::submit::{Buffer, leave_row, message, shortest, transfer};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -318,23 +318,62 @@ unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Params,
 ) -> Reply {
+    // SAFETY: by the contract, the header is readable.
+    unsafe {
+        match ep.worker().has_row.get() {
+            false => send_shortest::<false>(ep, id, header, header_len, buffer, count, params),
+            true => send_shortest::<true>(ep, id, header, header_len, buffer, count, params),
+        }
+    }
+}
+
+/// Apart for each way, so that one does not save registers for the other.
+#[inline(never)]
+unsafe extern "C" fn send_shortest<const IN_ROW: bool>(
+    ep: &Endpoint,
+    id: u32,
+    header: *const u8,
+    header_len: usize,
+    buffer: Buffer,
+    count: usize,
+    params: Params,
+) -> Reply {
     if let (0, Ok(id)) = (header_len, u16::try_from(id))
-        && at_once(
+        && shortest::<IN_ROW>(
             ep.worker(),
             (buffer, count),
-            (params, Effort::Glance),
+            params,
             #[inline(always)]
-            |engine, bytes| {
-                (engine.active_send_at_once(ep.id, id, bytes, send_flags(params))).then_some(())
+            |engine, bytes, way| {
+                engine.active_send_at_once(ep.id, id, bytes, send_flags(params), way)
             },
         )
-        .is_some()
     {
         return Code::OK.into();
     }
     cold_path();
-    // SAFETY: by the contract, the header is readable.
-    unsafe { send_with_care(ep, id, header, header_len, buffer, count, params) }
+    let send = if IN_ROW {
+        send_after_row
+    } else {
+        send_with_care
+    };
+    // SAFETY: the caller's header is readable.
+    unsafe { send(ep, id, header, header_len, buffer, count, params) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_after_row(
+    ep: &Endpoint,
+    id: u32,
+    header: *const u8,
+    header_len: usize,
+    buffer: Buffer,
+    count: usize,
+    params: Params,
+) -> Reply {
+    leave_row(ep.worker());
+    // SAFETY: the caller's header is readable.
+    unsafe { send_shortest::<false>(ep, id, header, header_len, buffer, count, params) }
 }
 
 /// With the caller's convention, so that the call is a jump.

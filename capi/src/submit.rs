@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 use std::{ptr, slice};
 
-use ucp::raw::{Data, Engine, Iov, MemoryType, Operation, Outcome, Posted, RequestId, Sent};
+use ucp::raw::{Data, Engine, Iov, MemoryType, Operation, Outcome, Posted, RequestId, Sent, Way};
 
 use crate::abi::*;
 use crate::code::{Code, Reply, Result, invalid};
@@ -53,6 +53,39 @@ pub fn at_once<T>(
     // SAFETY: by the contract, the buffer is readable, and it is host memory.
     let bytes = unsafe { bytes_of(range) }?;
     now(&mut *worker.idle_engine()?, bytes)
+}
+
+/// The same at a glance for the shortest messages, which `send` sends in the given way. Returns
+/// whether it did. If the worker [has a row](Worker::has_row), a message goes `IN_ROW` or [leaves](leave_row) it.
+#[inline(always)]
+pub fn shortest<const IN_ROW: bool>(
+    worker: &Worker,
+    (buffer, count): (Buffer, usize),
+    params: Params,
+    send: impl FnOnce(&mut Engine, &[u8], Way) -> bool,
+) -> bool {
+    (1..=Way::LONGEST).contains(&count)
+        && at_once(
+            worker,
+            (buffer, count),
+            (params, Effort::Glance),
+            #[inline(always)]
+            |engine, bytes| {
+                send(engine, bytes, if IN_ROW { Way::InRow } else { Way::Alone }).then_some(())?;
+                if !IN_ROW {
+                    worker.has_row.set(engine.has_row());
+                }
+                Some(())
+            },
+        )
+        .is_some()
+}
+
+pub fn leave_row(worker: &Worker) {
+    worker.has_row.set(false);
+    if let Some(mut engine) = worker.idle_engine() {
+        engine.end_row();
+    }
 }
 
 /// The bytes of a range, if it has any.

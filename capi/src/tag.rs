@@ -13,7 +13,7 @@ use crate::endpoint::Endpoint;
 use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, Effort, at_once, bytes_of, message, postpone, transfer};
+use crate::submit::{Buffer, Effort, bytes_of, leave_row, message, postpone, shortest, transfer};
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -163,20 +163,47 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
-    let sent = at_once(
+    match ep.worker().has_row.get() {
+        false => send_shortest::<false>(ep, buffer, count, tag, params),
+        true => send_shortest::<true>(ep, buffer, count, tag, params),
+    }
+}
+
+/// Apart for each way, so that one does not save registers for the other.
+#[inline(never)]
+extern "C" fn send_shortest<const IN_ROW: bool>(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
+    if shortest::<IN_ROW>(
         ep.worker(),
         (buffer, count),
-        (params, Effort::Glance),
+        params,
         #[inline(always)]
-        |engine, bytes| engine.tag_send_at_once(ep.id, tag, bytes).then_some(()),
-    );
-    match sent {
-        Some(()) => Code::OK.into(),
-        None => {
-            cold_path();
-            send_with_care(ep, buffer, count, tag, params)
-        }
+        |engine, bytes, way| engine.tag_send_at_once(ep.id, tag, bytes, way),
+    ) {
+        return Code::OK.into();
     }
+    cold_path();
+    match IN_ROW {
+        true => send_after_row(ep, buffer, count, tag, params),
+        false => send_with_care(ep, buffer, count, tag, params),
+    }
+}
+
+#[inline(never)]
+extern "C" fn send_after_row(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
+    leave_row(ep.worker());
+    send_shortest::<false>(ep, buffer, count, tag, params)
 }
 
 /// With the caller's convention, so that the call is a jump.

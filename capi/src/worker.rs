@@ -39,6 +39,8 @@ pub struct Worker {
     pub lending: Cell<bool>,
     /// Whether the program may be asleep on `fd`.
     pub watched: Cell<bool>,
+    /// Whether the engine had a row after the last send that went at once. Never, if it is shared.
+    pub has_row: Cell<bool>,
     pub active: RefCell<active::Handlers>,
     pub endpoints: RefCell<endpoint::Handles>,
     pub listeners: RefCell<listener::Handlers>,
@@ -76,6 +78,7 @@ impl Worker {
             backlogged: Cell::new(false),
             lending: Cell::new(false),
             watched: Cell::new(false),
+            has_row: Cell::new(false),
             active: RefCell::new(active),
             endpoints: RefCell::default(),
             listeners: RefCell::default(),

@@ -12,6 +12,7 @@ const NO_SLOT: u32 = u32::MAX;
 ///
 /// A slot's keys repeat only after it has been reused 2³² − 1 times.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(C)] // In the order of its bits, which then take one load.
 pub struct Key {
     index: u32,
     generation: NonZeroU32,

@@ -74,7 +74,11 @@ impl Roster {
     fn get_mut(&mut self, id: IfaceId) -> &mut dyn Iface {
         match (&mut self.slots[id.index()].iface, &mut self.shm) {
             (Some(iface), _) => &mut **iface,
-            (None, shm) => &mut shm.as_mut().expect("it was moved here").1,
+            (None, shm) => {
+                let (_, shm) = shm.as_mut().expect("it was moved here");
+                shm.end_row();
+                shm
+            }
         }
     }
 

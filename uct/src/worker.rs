@@ -13,7 +13,7 @@ use crate::hints::end_speculation;
 use crate::processor::IS_AMD;
 use crate::reactor::Reactor;
 use crate::roster::Roster;
-use crate::shm::PAIRED;
+use crate::shm::{PAIRED, Shm};
 use crate::{Iface, IfaceEnv, IfaceId, Link, MemoryDomain, Message, Rest, Sink, Waker};
 
 /// The longest time between two looks at the descriptors while an interface expects data there.
@@ -117,14 +117,27 @@ impl Worker {
         self.ifaces.shm(iface).is_some()
     }
 
-    /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). Returns whether it
-    /// was. It cannot panic.
+    /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). It cannot panic.
+    ///
+    /// After a few on one link it starts a *row*, and returns how many more messages that has room
+    /// for, or else 0. Until the row ends, this call declines the link.
     #[inline(always)]
-    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> bool {
-        let Message { id, word, bytes } = message;
-        bytes.len() <= Self::LONGEST_AT_ONCE
-            && (self.ifaces.any_shm())
-                .is_some_and(|it| it.send_quickly(link, id, word, [&[], bytes]))
+    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<usize> {
+        (message.bytes.len() <= Self::LONGEST_AT_ONCE).then_some(())?;
+        self.ifaces.any_shm()?.send_at_once(link, message)
+    }
+
+    /// The same in half the instructions, on the link of the row. Returns whether there is a row
+    /// that has taken it.
+    #[inline(always)]
+    pub fn send_in_row(&mut self, message: Message<'_>) -> bool {
+        (self.ifaces.any_shm()).is_some_and(|it| it.send_in_row(message))
+    }
+
+    /// Ends the row, if there is one. So do progress, and every use of its interface.
+    #[inline(always)]
+    pub fn end_row(&mut self) {
+        self.ifaces.any_shm().into_iter().for_each(Shm::end_row);
     }
 
     /// The same for any whole message, with a header ahead of its bytes. It declines other interfaces,

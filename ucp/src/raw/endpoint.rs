@@ -199,8 +199,8 @@ impl Endpoint {
 
     /// Has all sends go through the queue, until that is next found empty.
     #[inline]
-    pub fn stop_inline(&mut self) {
-        (self.inline_below, self.express) = (0, Link::NONE);
+    pub fn stop_inline(&mut self, row_owner: &mut u64) {
+        (self.inline_below, self.express, *row_owner) = (0, Link::NONE, 0);
     }
 
     /// Names the peer for people.
@@ -254,7 +254,7 @@ impl Core {
     /// Has the endpoint looked at before the current call returns.
     pub fn stir(&mut self, key: Key) {
         if let Some(endpoint) = self.endpoints.get_mut(key) {
-            endpoint.stop_inline();
+            endpoint.stop_inline(&mut self.row_owner);
             if !std::mem::replace(&mut endpoint.listed_busy, true) {
                 self.busy.push_back(key);
             }
@@ -328,7 +328,7 @@ impl Core {
         if endpoint.status.is_ok() {
             endpoint.log_end(cause);
             endpoint.status = Err(cause);
-            endpoint.stop_inline();
+            endpoint.stop_inline(&mut self.row_owner);
             let routes = [endpoint.route.take(), endpoint.spare.take()];
             let lanes = std::mem::take(&mut endpoint.lanes).into_iter();
             self.chores

@@ -157,6 +157,8 @@ pub(super) struct Core {
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
     pub budget: isize,
+    /// The bits of the endpoint that started the last row, while nothing else waits to be sent; or 0.
+    pub row_owner: u64,
     pub absence: Absence,
     /// Rises with every request that needs a place in an order.
     pub order: u64,
@@ -215,6 +217,7 @@ impl Engine {
             reads: Vec::new(),
             posting: None,
             budget: BUDGET,
+            row_owner: 0,
             absence: Absence::default(),
             order: 0,
             fences: 0,

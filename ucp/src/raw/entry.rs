@@ -11,7 +11,7 @@
 use std::ptr::NonNull;
 
 use ucs::{Status, mpool::BufferPool, slab::Key};
-use uct::{Block, MemoryType, Sent};
+use uct::{Block, MemoryType, Message, Sent};
 
 use super::active::{self, MAX_ACTIVE_HEADER};
 use super::cursor::{Cursor, Spot};
@@ -20,7 +20,7 @@ use super::request::{Outbound, Request, Verb};
 use super::wire::id;
 use super::{
     ActiveFlags, Context, Data, EndpointId, Engine, Held, Iov, Posted, PutOptions, RemoteKey,
-    RequestId,
+    RequestId, Way,
 };
 
 impl Engine {
@@ -30,7 +30,11 @@ impl Engine {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
         if let Some(bytes) = cursor.whole() {
-            if self.tag_send_at_once(to, tag, bytes) {
+            if self.has_row() && self.tag_send_at_once(to, tag, bytes, Way::InRow) {
+                return Ok(()).into();
+            }
+            self.end_row();
+            if self.tag_send_at_once(to, tag, bytes, Way::Alone) {
                 return Ok(()).into();
             }
             if let Some(sent) = self.tag_send_now(to, tag, bytes) {
@@ -43,8 +47,9 @@ impl Engine {
 
     /// Sends the shortest tagged messages if that takes no decision, and returns whether it did.
     #[inline(always)]
-    pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, bytes: &[u8]) -> bool {
-        self.send_at_once(to.0, id::TAG, tag, bytes)
+    pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, bytes: &[u8], way: Way) -> bool {
+        let (id, word) = (id::TAG, tag);
+        self.send_at_once(to.0, Message { id, word, bytes }, way)
     }
 
     /// The same for an active message that has no header.
@@ -55,9 +60,11 @@ impl Engine {
         id: u16,
         bytes: &[u8],
         flags: ActiveFlags,
+        way: Way,
     ) -> bool {
+        let (id, word) = (id::ACTIVE, active::word(id, flags, 0));
         !flags.contains(ActiveFlags::RENDEZVOUS)
-            && self.send_at_once(to.0, id::ACTIVE, active::word(id, flags, 0), bytes)
+            && self.send_at_once(to.0, Message { id, word, bytes }, way)
     }
 
     /// Sends a tagged message if it can go straight from the call. One that is queued needs

@@ -61,5 +61,6 @@ pub use listener::ConnectionRequest;
 pub use packed::{LENGTH_PREFIX, packed_len};
 pub use region::Region;
 pub use report::{Choice, EndpointInfo, Operation};
+pub use send::Way;
 pub use types::*;
 pub use uct::{Block, MemoryType, Sent, Waker};

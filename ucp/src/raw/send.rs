@@ -45,7 +45,35 @@ impl Outbound {
     }
 }
 
+/// How one of the shortest messages goes at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Way {
+    /// By itself. After a few of those to one peer, the engine [has a row](Engine::has_row).
+    Alone,
+    /// In that row, which takes half the instructions.
+    InRow,
+}
+
+impl Way {
+    /// The most bytes in such a message.
+    pub const LONGEST: usize = uct::Worker::LONGEST_AT_ONCE;
+}
+
 impl Engine {
+    /// Whether room is set aside for more of the shortest messages to one peer.
+    #[inline(always)]
+    pub fn has_row(&self) -> bool {
+        self.core.row_owner != 0
+    }
+
+    /// Gives that room up, so that those can go [alone](Way::Alone) again. Progress does so too.
+    #[inline(always)]
+    pub fn end_row(&mut self) {
+        self.core.row_owner = 0;
+        self.net.end_row();
+    }
+
     /// The link on which a message of this length may go straight from the call.
     #[inline(always)]
     pub(super) fn short_route(&self, to: Key, len: usize) -> Option<Route> {
@@ -59,16 +87,30 @@ impl Engine {
 
     /// [`send_short`](Self::send_short) if that takes no decision. It cannot panic.
     #[inline(always)]
-    pub(super) fn send_at_once(&mut self, to: Key, id: u8, word: u64, bytes: &[u8]) -> bool {
-        let is_sent = bytes.len() <= uct::Worker::LONGEST_AT_ONCE
-            && self.core.budget > 0
-            && (self.core.endpoints.get(to))
-                .is_some_and(|it| (self.net).send_at_once(it.express, Message { id, word, bytes }));
+    pub(super) fn send_at_once(&mut self, to: Key, message: Message<'_>, way: Way) -> bool {
+        let is_sent = match way {
+            Way::Alone => self.send_alone(to, message).is_some(),
+            Way::InRow => self.core.row_owner == to.to_bits() && self.net.send_in_row(message),
+        };
         if is_sent {
-            self.core.budget -= MESSAGE_WEIGHT as isize;
             self.core.counters.short_sends += 1;
         }
         is_sent
+    }
+
+    #[inline(always)]
+    fn send_alone(&mut self, to: Key, message: Message<'_>) -> Option<()> {
+        let core = &mut self.core;
+        (message.bytes.len() <= Way::LONGEST && core.budget > 0).then_some(())?;
+        let row = self
+            .net
+            .send_at_once(core.endpoints.get(to)?.express, message)?;
+        // A row is paid for in advance.
+        core.budget -= ((1 + row) * MESSAGE_WEIGHT) as isize;
+        if row > 0 {
+            core.row_owner = to.to_bits();
+        }
+        Some(())
     }
 
     /// Sends a whole message straight from the call, if nothing is ahead of it and there is room.

@@ -351,7 +351,7 @@ impl Core {
             return;
         }
         endpoint.route = None;
-        endpoint.stop_inline();
+        endpoint.stop_inline(&mut self.row_owner);
         if endpoint.spare.is_none() {
             self.end(key, cause);
         } else if endpoint.left && endpoint.requests == 0 {

@@ -187,6 +187,30 @@ impl Shm {
         }
         is_sent
     }
+
+    /// See [`Worker::send_at_once`].
+    #[inline(always)]
+    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<usize> {
+        let channel = self.links.channels.get_mut(link)?;
+        (channel.push_whole(message.id, message.word, &[], message.bytes)).then_some(())?;
+        channel.announce();
+        match channel.producer.is_in_a_run() && self.links.rows.is_due() {
+            true => Some(self.links.start_row(link)),
+            false => Some(0),
+        }
+    }
+
+    /// See [`Worker::send_in_row`].
+    #[inline(always)]
+    pub fn send_in_row(&mut self, message: Message<'_>) -> bool {
+        self.links.rows.send(&mut self.links.channels, message)
+    }
+
+    /// Must come before any use as an [`Iface`].
+    #[inline(always)]
+    pub fn end_row(&mut self) {
+        self.links.end_row();
+    }
 }
 
 impl Iface for Shm {

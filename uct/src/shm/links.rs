@@ -13,6 +13,7 @@ use super::channel::{Attention, Channel, Company};
 use super::doorbell::{Doorbell, MARKS, bits};
 use super::partner::Partners;
 use super::ring::Budget;
+use super::rows::Rows;
 
 use crate::processor::is_recent_amd;
 use crate::{Link, Message, Registrar, Rest, Sink};
@@ -27,12 +28,13 @@ const LINES_AHEAD: usize = 16;
 pub(super) struct Links {
     pub channels: Slab<Channel>,
     pub budget: Budget,
+    pub rows: Rows,
     polled: Vec<Link>,
     partners: Partners,
     /// How many polls there have been.
     polls: u64,
     doorbell: Doorbell,
-    /// Whether the next poll has credit to return, or links to free or report.
+    /// Whether the next poll has credit to return, a row to end, or links to free or report.
     has_chores: bool,
     /// Links that owe credit, or are broken. They wait for the next poll, as records may be on loan
     /// or need an answer.
@@ -57,6 +59,7 @@ impl Links {
         Self {
             channels: Slab::new(),
             budget: Budget::new(budget),
+            rows: Rows::default(),
             polled: Vec::new(),
             partners: Partners::new(),
             polls: 0,
@@ -131,6 +134,22 @@ impl Links {
                 self.retired.push(channel);
                 self.has_chores = true;
             }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn start_row(&mut self, link: Link) -> usize {
+        let room = self.rows.start(&mut self.channels, link);
+        self.has_chores |= room > 0;
+        room
+    }
+
+    #[inline(always)]
+    pub fn end_row(&mut self) {
+        if self.rows.is_open() {
+            cold_path();
+            self.rows.end(&mut self.channels);
         }
     }
 
@@ -326,6 +345,7 @@ impl Links {
 
     #[inline(never)]
     fn do_chores(&mut self, sink: &mut (impl Sink + ?Sized)) -> usize {
+        self.end_row();
         self.end_loans();
         let mut events = 0;
         for index in (0..self.ending.len()).rev() {

@@ -13,6 +13,7 @@ mod iface;
 mod links;
 mod partner;
 mod ring;
+mod rows;
 mod segment;
 mod shuttle;
 mod socket;

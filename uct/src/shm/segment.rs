@@ -215,6 +215,7 @@ unsafe fn copy(bytes: &[u8], to: *mut u8) {
 }
 
 /// The memory of one ring. Every access is checked against its bounds.
+#[derive(Clone)]
 pub(super) struct Ring {
     start: NonNull<u8>,
     reader: NonNull<Signals>,

@@ -25,6 +25,15 @@ pub(in crate::shm) enum Attention {
     Cold = 2,
 }
 
+impl Signals {
+    /// Whether their end is sure to see what the other has just written.
+    #[inline(always)]
+    pub(in crate::shm) fn is_hot(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.attention.0.load(Relaxed) == Attention::Hot as u64
+    }
+}
+
 impl Channel {
     fn ours(&self) -> &Signals {
         self.consumer.memory().reader()
@@ -35,16 +44,9 @@ impl Channel {
         self.producer.memory().reader()
     }
 
-    /// Whether the peer is sure to see what this end has just written.
-    #[inline(always)]
-    pub fn peer_is_hot(&self) -> bool {
-        compiler_fence(SeqCst);
-        self.theirs().attention.0.load(Relaxed) == Attention::Hot as u64
-    }
-
     #[inline(always)]
     pub fn announce(&self) {
-        if !self.peer_is_hot() {
+        if !self.theirs().is_hot() {
             self.rouse();
         }
     }
@@ -77,7 +79,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn announce_room(&self) {
         // A peer that waits for room polls this link, so being hot means the same as for records.
-        if !self.peer_is_hot() {
+        if !self.theirs().is_hot() {
             let wants_room = &self.theirs().wants_room.0;
             // Pairs with the fence between asking for room and the last look at the credit.
             fence(SeqCst);

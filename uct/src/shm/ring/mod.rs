@@ -13,6 +13,7 @@ mod consumer;
 #[cfg(all(test, loom))]
 mod orderings;
 mod producer;
+mod row;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +23,7 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 pub use self::consumer::Burst;
 pub(super) use self::consumer::Consumer;
 pub(super) use self::producer::{Budget, Producer};
+pub(super) use self::row::Row;
 pub(super) use crate::hints::LINE;
 
 const HALF: usize = LINE / 2;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, PLAIN, SPACED, WANTS_CREDIT, WRAP};
-use super::{gap, line_start, record_end, record_size};
+use super::{Row, gap, line_start, record_end, record_size};
 use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
 use crate::shm::distance::Distance;
 
@@ -56,10 +56,14 @@ impl Budget {
 
 pub(in crate::shm) struct Producer<M> {
     memory: M,
+    /// A second handle for [rows](Row), as to make one would wait for every earlier store.
+    spare: Option<M>,
     /// Where the next record goes.
     tail: usize,
     /// A record that ends below this needs no decision.
     limit: usize,
+    /// The same, for when the present row has ended.
+    limit_after_row: usize,
     /// The line of the last credit seen. Above `tail`, it means that the consumer is still in the lap before.
     head: usize,
     pub(super) size: usize,
@@ -88,8 +92,10 @@ impl<M: Memory> Producer<M> {
         const { assert!(record_size(M::MAX_BYTES) <= M::MIN_SIZE / 4 * 3) };
         Self {
             memory,
+            spare: None,
             tail: 0,
             limit: 0,
+            limit_after_row: 0,
             head: 0,
             size: M::MIN_SIZE,
             credit_due: M::MIN_SIZE / 4,
@@ -141,6 +147,35 @@ impl<M: Memory> Producer<M> {
         }
         self.publish(label, flags, first, second);
         true
+    }
+
+    /// Whether several records have gone since the last idle moment.
+    #[inline(always)]
+    pub fn is_in_a_run(&self) -> bool {
+        self.burst > 2 * LINE
+    }
+
+    /// Sets aside the cleared room that needs no decision, if there is any. Until the row is
+    /// [ended](Self::end_row), nothing but a quick push may be tried, and that fails.
+    pub fn start_row(&mut self) -> Option<Row<M>>
+    where
+        M: Clone,
+    {
+        let places = self.tail..self.limit.min(self.clean).saturating_sub(HALF);
+        if places.is_empty() {
+            return None;
+        }
+        self.limit_after_row = mem::take(&mut self.limit);
+        let memory = self.spare.take().unwrap_or_else(|| self.memory.clone());
+        Some(Row::new(memory, places))
+    }
+
+    /// Goes on behind a row's records, and returns how many those are.
+    pub fn end_row(&mut self, row: Row<M>) -> usize {
+        let size = row.place() - mem::replace(&mut self.tail, row.place());
+        (self.limit, self.spare) = (self.limit_after_row, Some(row.memory));
+        self.burst += size;
+        size / HALF
     }
 
     /// The most bytes that a record may have at the ring's present size.
@@ -234,7 +269,7 @@ impl<M: Memory> Producer<M> {
             self.memory.clear(end..self.clean);
         }
         self.memory.write(end - len, first);
-        let is_in_a_run = self.burst > 2 * (end - at);
+        let follows_others = self.burst > 2 * (end - at);
         let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
         // Only replies are spaced, and somebody waits for those.
         if is_string && flags & SPACED != 0 && len <= M::MAX_BYTES {
@@ -247,14 +282,14 @@ impl<M: Memory> Producer<M> {
         self.memory
             .store(at, kind | flags | (len as u64) << 32, Release);
         // The reader of a run is behind, and finds its lines sooner there.
-        if len <= INLINE && ends_line && self.burst > 2 * LINE {
+        if len <= INLINE && ends_line && self.is_in_a_run() {
             self.memory.demote(at..at + 1);
         }
         // That string instruction overwrites the reader's lines without fetching them, so a cut
         // message needs none prepared either.
         if is_string && self.is_long_cut(len) {
             self.burst = 0;
-        } else if len > 2 * INLINE && is_in_a_run && !is_string {
+        } else if len > 2 * INLINE && follows_others && !is_string {
             self.fetch_ahead(end - at);
         }
     }
