@@ -127,7 +127,7 @@ impl Worker {
         self.ifaces.any_shm()?.send_at_once(link, message)
     }
 
-    /// The same in half the instructions, on the link of the row. Returns whether there is a row
+    /// The same in fewer instructions, on the link of the row. Returns whether there is a row
     /// that has taken it.
     #[inline(always)]
     pub fn send_in_row(&mut self, message: Message<'_>) -> bool {

@@ -214,6 +214,56 @@ static void windows(void)
     CHECK(slots == before);
 }
 
+static uint64_t handled;
+
+static ucs_status_t count_up(void *arg, const void *header, size_t header_length, void *data,
+                             size_t length, const ucp_am_recv_param_t *param)
+{
+    CHECK(length == sizeof(handled) && memcmp(data, &handled, length) == 0);
+    handled++;
+    return UCS_OK;
+}
+
+/* Short messages go in long rows, which every other kind of send breaks into. */
+static void rows(void)
+{
+    enum { MESSAGES = 2000, BREAK = 37 };
+    static uint64_t words[MESSAGES + 16], found[16];
+    static void *sends[MESSAGES];
+    ucp_ep_h second = connect_to(a.worker, b.worker);
+    uint64_t active = 0;
+
+    set_handler(&b, 1, count_up, 0);
+    for (size_t i = 0; i < COUNT(words); i++) {
+        words[i] = i;
+    }
+    for (int i = 0; i < MESSAGES; i++) {
+        int kind = i % BREAK ? 0 : 1 + i / BREAK % 5;
+        for (int n = 0; kind == 1 && n < BREAK; n++) {
+            OK(finish(ucp_am_send_nbx(a.ep, 1, NULL, 0, &words[active++], 8, &plain)));
+        }
+        if (kind == 2) {
+            OK(finish(ucp_tag_send_nbx(second, &words[i], 8, ALL_BITS, &plain)));
+        }
+        if (kind == 3) {
+            progress();
+        }
+        sends[i] = (kind == 4 ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
+            a.ep, &words[i], kind == 5 ? sizeof(found) : 8, 7, &plain);
+    }
+    for (int i = 0; i < MESSAGES; i++) {
+        OK(finish(ucp_tag_recv_nbx(b.worker, found, sizeof(found), 7, ALL_BITS, &plain)));
+        CHECK(*found == words[i]);
+        OK(finish(sends[i]));
+    }
+    for (int i = BREAK; i < MESSAGES; i += 5 * BREAK) {
+        OK(finish(ucp_tag_recv_nbx(b.worker, found, 8, ALL_BITS, ALL_BITS, &plain)));
+        CHECK(*found == words[i]);
+    }
+    UNTIL(handled == active);
+    OK(finish(ucp_ep_close_nbx(second, &plain)));
+}
+
 int main(void)
 {
     open_pair();
@@ -226,5 +276,6 @@ int main(void)
     reentry();
     windows();
     many_requests();
+    rows();
     return close_pair();
 }

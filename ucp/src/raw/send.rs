@@ -51,7 +51,7 @@ impl Outbound {
 pub enum Way {
     /// By itself. After a few of those to one peer, the engine [has a row](Engine::has_row).
     Alone,
-    /// In that row, which takes half the instructions.
+    /// In that row, which takes a third fewer instructions.
     InRow,
 }
 

@@ -22,6 +22,7 @@ mod pairing;
 mod process;
 mod rails;
 mod rma;
+mod rows;
 mod setup;
 mod sleep;
 mod soundness;

@@ -1,6 +1,6 @@
 //! Keeps at hand the room for a row of the shortest messages on one link.
 //!
-//! Such a message then needs no look-up of its link and no decision, which halves its instructions.
+//! Such a message then needs no look-up of its link and no decision.
 //! The link takes no other record until the row has ended.
 
 #![forbid(unsafe_code)]

@@ -109,6 +109,25 @@ impl Rig {
         Ok(pushed)
     }
 
+    /// Pushes up to `count` messages in a row, while the consumer takes some.
+    fn push_row(&mut self, count: usize) {
+        let Some(mut row) = self.producer.start_row() else {
+            return;
+        };
+        let (room, label) = (row.room(), Label::Body);
+        assert!(!self.producer.push_quickly(label, false, &[], &[]));
+        assert!(!row.push(1, 1, &[1; PAIRED + 1]));
+        for index in 0..count {
+            let (id, word, bytes) = (index as u8, !self.count, vec![0xff; index % (PAIRED + 1)]);
+            assert_eq!(row.push(id, word, &bytes), index < room);
+            (self.model).extend((index < room).then_some((Label::Message { id, word }, bytes)));
+            if count % 2 == 1 {
+                self.pop();
+            }
+        }
+        assert_eq!(self.producer.end_row(row), count.min(room));
+    }
+
     fn pop(&mut self) {
         assert_eq!(self.consumer.is_empty(), self.model.is_empty());
         let record = self.consumer.pop().unwrap();
@@ -171,7 +190,7 @@ proptest! {
     #[test]
     fn it_behaves_like_a_deque(
         budget in prop_oneof![Just(0), Just(2048), Just(1 << 20)],
-        steps in vec((0..17, lengths()), 0..600),
+        steps in vec((0..19, lengths()), 0..600),
     ) {
         let mut rig = Rig::new(budget);
         for (step, len) in steps {
@@ -184,6 +203,7 @@ proptest! {
                 13 => rig.producer.shrink(&mut rig.budget),
                 14 => rig.drain(),
                 15 => assert!(!rig.producer.check_near()),
+                16 | 17 => rig.push_row(len % 50),
                 _ => {
                     rig.drain();
                     assert_eq!(rig.producer.is_waiting(), rig.producer.end_wait());

@@ -3,10 +3,14 @@
 // Issues one-sided transfers.
 #![allow(unsafe_code)]
 
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::ptr;
 use std::time::Duration;
 
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit,
+};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use ucs::Status;
 use uct::{Block, MemoryType, Sent, Transfer};
@@ -171,4 +175,42 @@ fn no_write_follows_the_end_of_a_worker() {
     net.nodes.pop();
     let result = put_sevens(&mut net, end, &mut target);
     assert_eq!((result, target), (Err(Status::ConnectionReset), [0]));
+}
+
+#[test]
+fn a_first_write_that_lacks_a_descriptor_may_be_tried_again() {
+    let mut child = Child::spawn(|parent| {
+        let ((mut net, end), mut target) = (link(), [0]);
+        let limit = getrlimit(Resource::Nofile);
+        let current = Some(0);
+        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).unwrap();
+        assert_eq!(put_sevens(&mut net, end, &mut target), Err(Status::Busy));
+        setrlimit(Resource::Nofile, limit).unwrap();
+        assert_eq!(put_sevens(&mut net, end, &mut target), Ok(Sent::Done));
+        parent.send(&target[0].to_ne_bytes());
+    });
+    assert_eq!(child.channel.receive(), [7, 0]);
+}
+
+#[test]
+fn a_peer_whose_gate_cannot_be_mapped_is_read_but_never_written() {
+    let mut child = Child::spawn(|parent| {
+        let ((mut net, end), mut target, mut copy) = (link(), [0x0505], [0; 2]);
+        // As with the `/proc` of another pid namespace, the gates' numbers now name something else.
+        let null = File::open("/dev/null").unwrap();
+        for entry in fs::read_dir("/proc/self/fd").unwrap().map(Result::unwrap) {
+            let name = fs::read_link(entry.path()).unwrap();
+            if name.to_string_lossy().starts_with("/memfd:") {
+                let number = entry.file_name().to_str().unwrap().parse().unwrap();
+                // SAFETY: the descriptor stays open, and its owner only ever closes it.
+                assert_eq!(unsafe { libc::dup2(null.as_raw_fd(), number) }, number);
+            }
+        }
+        let result = put_sevens(&mut net, end, &mut target);
+        assert_eq!(result, Err(Status::Unsupported));
+        let ranges = [(target.as_ptr().expose_provenance(), 2)];
+        assert_eq!(get(&mut net, end, &ranges, &mut copy), Ok(Sent::Done));
+        parent.send(&copy);
+    });
+    assert_eq!(child.channel.receive(), [5, 5]);
 }
