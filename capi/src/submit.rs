@@ -55,8 +55,10 @@ pub fn at_once<T>(
     now(&mut *worker.idle_engine()?, bytes)
 }
 
-/// The same at a glance for the shortest messages, which `send` sends in the given way. Returns
-/// whether it did. If the worker [has a row](Worker::has_row), a message goes `IN_ROW` or [leaves](leave_row) it.
+/// The same at a glance, for the shortest messages. Returns whether `send` has sent it.
+///
+/// Callers try `IN_ROW` while the worker [has a row](Worker::has_row), and [leave](leave_row) the
+/// row if that fails.
 #[inline(always)]
 pub fn shortest<const IN_ROW: bool>(
     worker: &Worker,

@@ -119,10 +119,10 @@ impl Worker {
 
     /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). It cannot panic.
     ///
-    /// After a few on one link it starts a *row*, and returns how many more messages that has room
-    /// for, or else 0. Until the row ends, this call declines the link.
+    /// After a few on one link it starts a *row*, and returns true. Until the row ends, this call
+    /// declines the link.
     #[inline(always)]
-    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<usize> {
+    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<bool> {
         (message.bytes.len() <= Self::LONGEST_AT_ONCE).then_some(())?;
         self.ifaces.any_shm()?.send_at_once(link, message)
     }
@@ -134,14 +134,14 @@ impl Worker {
         (self.ifaces.any_shm()).is_some_and(|it| it.send_in_row(message))
     }
 
-    /// Ends the row, if there is one. So do progress, and every use of its interface.
+    /// Ends the row, if there is one. So do progress, and every mutable borrow of its interface.
     #[inline(always)]
     pub fn end_row(&mut self) {
         self.ifaces.any_shm().into_iter().for_each(Shm::end_row);
     }
 
-    /// The same for any whole message, with a header ahead of its bytes. It declines other interfaces,
-    /// and is compiled into its caller.
+    /// Sends any whole message, with a header ahead of its bytes, if that takes no decision. It
+    /// declines other interfaces, and is compiled into its caller.
     #[inline(always)]
     pub fn send_quickly(
         &mut self,

@@ -157,7 +157,7 @@ pub(super) struct Core {
     /// The request that is being posted, and its outcome if it is over already.
     pub posting: Option<(Key, Option<Outcome>)>,
     pub budget: isize,
-    /// The bits of the endpoint that started the last row, while nothing else waits to be sent; or 0.
+    /// The bits of the endpoint that started the last row, or 0 once any has stopped sending inline.
     pub row_owner: u64,
     pub absence: Absence,
     /// Rises with every request that needs a place in an order.

@@ -61,13 +61,14 @@ impl Way {
 }
 
 impl Engine {
-    /// Whether room is set aside for more of the shortest messages to one peer.
+    /// Whether room was set aside for more of the shortest messages to one peer. Other calls may have
+    /// given it up since, so a message that [the row](Way::InRow) declines is followed by [`end_row`](Self::end_row).
     #[inline(always)]
     pub fn has_row(&self) -> bool {
         self.core.row_owner != 0
     }
 
-    /// Gives that room up, so that those can go [alone](Way::Alone) again. Progress does so too.
+    /// Gives that room up, so that those can go [alone](Way::Alone) again.
     #[inline(always)]
     pub fn end_row(&mut self) {
         self.core.row_owner = 0;
@@ -93,6 +94,8 @@ impl Engine {
             Way::InRow => self.core.row_owner == to.to_bits() && self.net.send_in_row(message),
         };
         if is_sent {
+            // A row may overdraw it, by no more than its room.
+            self.core.budget -= MESSAGE_WEIGHT as isize;
             self.core.counters.short_sends += 1;
         }
         is_sent
@@ -102,12 +105,8 @@ impl Engine {
     fn send_alone(&mut self, to: Key, message: Message<'_>) -> Option<()> {
         let core = &mut self.core;
         (message.bytes.len() <= Way::LONGEST && core.budget > 0).then_some(())?;
-        let row = self
-            .net
-            .send_at_once(core.endpoints.get(to)?.express, message)?;
-        // A row is paid for in advance.
-        core.budget -= ((1 + row) * MESSAGE_WEIGHT) as isize;
-        if row > 0 {
+        let link = core.endpoints.get(to)?.express;
+        if self.net.send_at_once(link, message)? {
             core.row_owner = to.to_bits();
         }
         Some(())

@@ -59,6 +59,7 @@ impl Engine {
             return self.receive_held(held, Some((pattern, order)), cursor, cookie);
         }
         while let Some(spot) = cursor.spot() {
+            // This receive has searched the waiting messages.
             core.shelf.set_open(true);
             if let Some(key) = core.shelf.post(pattern, spot, cookie, &mut core.order) {
                 core.reopen_shelf();
@@ -159,7 +160,7 @@ impl Core {
         (self.shelf).set_open(self.unexpected.is_empty() && self.inbox.is_empty());
     }
 
-    /// Comes before any message starts to wait for its receive.
+    /// Goes with every message that starts to wait for its receive.
     #[inline(always)]
     pub fn note_unexpected(&mut self) {
         self.counters.unexpected += 1;

@@ -190,14 +190,12 @@ impl Shm {
 
     /// See [`Worker::send_at_once`].
     #[inline(always)]
-    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<usize> {
+    pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<bool> {
         let channel = self.links.channels.get_mut(link)?;
         (channel.push_whole(message.id, message.word, &[], message.bytes)).then_some(())?;
         channel.announce();
-        match channel.producer.is_in_a_run() && self.links.rows.is_due() {
-            true => Some(self.links.start_row(link)),
-            false => Some(0),
-        }
+        let is_due = channel.producer.is_in_a_run() && self.links.rows.is_due();
+        Some(is_due && self.links.start_row(link))
     }
 
     /// See [`Worker::send_in_row`].

@@ -137,12 +137,13 @@ impl Links {
         }
     }
 
+    /// Returns whether the link has room for one.
     #[cold]
     #[inline(never)]
-    pub fn start_row(&mut self, link: Link) -> usize {
-        let room = self.rows.start(&mut self.channels, link);
-        self.has_chores |= room > 0;
-        room
+    pub fn start_row(&mut self, link: Link) -> bool {
+        self.rows.start(&mut self.channels, link);
+        self.has_chores |= self.rows.is_open();
+        self.rows.is_open()
     }
 
     #[inline(always)]

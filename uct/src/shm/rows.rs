@@ -36,11 +36,11 @@ impl Rows {
         self.starts.is_due()
     }
 
-    /// Returns how many messages it has room for.
-    pub fn start(&mut self, channels: &mut Slab<Channel>, link: Link) -> usize {
+    /// Starts one if the link has room for it.
+    pub fn start(&mut self, channels: &mut Slab<Channel>, link: Link) {
         self.end(channels);
         let row = channels[link].producer.start_row();
-        row.map_or(0, |row| self.open.insert((link, row)).1.room())
+        self.open = row.map(|row| (link, row));
     }
 
     /// Sends a message if there is a row that takes it, and returns whether it did.

@@ -113,7 +113,7 @@ impl Index {
         slot.of(places).ok_or(Miss::Absent)
     }
 
-    /// Gives `take` the receives that accept `tag`, if there are any.
+    /// Gives `take` the bucket of `tag`, if a receive accepts that. The oldest such is at its front.
     #[inline(always)]
     pub fn take_run<T>(
         &mut self,

@@ -75,7 +75,7 @@ pub(super) struct Shelf {
     /// any, the head may be a hole too.
     indexed: usize,
     index: Index,
-    /// The number of places, or 0 while a new receive must first search the messages that wait.
+    /// The number of places, or 0 while messages may wait, which a new receive must search first.
     open_places: usize,
 }
 
@@ -110,7 +110,7 @@ impl Shelf {
         Some((place.pattern, place.spot.len()))
     }
 
-    /// Says whether no message waits for a receive.
+    /// It may be open only while no waiting message could suit a new receive.
     #[inline(always)]
     pub fn set_open(&mut self, is_open: bool) {
         self.open_places = if is_open { self.places.len() } else { 0 };
@@ -215,7 +215,7 @@ impl Shelf {
         count
     }
 
-    /// One look-up serves the short messages for as long as they have the first one's tag.
+    /// One look-up serves the short messages for as long as the front of that bucket accepts them.
     #[inline(never)]
     fn deliver_run(&mut self, tag: u64, burst: Burst<'_>, events: &mut Events) -> usize {
         let count = self.index.take_run(&mut self.places, tag, |run| {

@@ -26,7 +26,7 @@ use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 const CHUNK: usize = 8 << 10;
 /// A longer message gains nothing from fetching its first lines early.
 const LONGEST_EXPECTED: usize = INLINE + 2 * LINE;
-/// The most records that one poll takes from a link.
+/// A poll starts on no more of a link's records once it has taken this many.
 const BATCH: usize = 64;
 /// The most records that are looked at before the first of them is delivered, on a link that is
 /// polled alone. In a crowd, the reader is behind and has no writer to keep up with.

@@ -56,7 +56,7 @@ impl Budget {
 
 pub(in crate::shm) struct Producer<M> {
     memory: M,
-    /// A second handle for [rows](Row), as to make one would wait for every earlier store.
+    /// A second handle, kept for [rows](Row). A clone is atomic, and would wait for every earlier store.
     spare: Option<M>,
     /// Where the next record goes.
     tail: usize,

@@ -16,7 +16,7 @@ pub(in crate::shm) struct Row<M> {
 }
 
 impl<M: Memory> Row<M> {
-    /// Records may start in `places`, and every line that follows one starts with a zero.
+    /// Records may start in `places`, and every line that follows one must start with a zero.
     pub(super) fn new(memory: M, places: Range<usize>) -> Self {
         const { assert!(M::LAST / HALF <= u16::MAX as usize) };
         let free = (places.start / HALF) as u16..(places.end / HALF) as u16;
@@ -26,11 +26,6 @@ impl<M: Memory> Row<M> {
     #[inline(always)]
     pub fn memory(&self) -> &M {
         &self.memory
-    }
-
-    /// How many more messages it takes.
-    pub fn room(&self) -> usize {
-        self.free.len()
     }
 
     /// Where the next record goes.

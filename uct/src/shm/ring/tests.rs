@@ -114,18 +114,22 @@ impl Rig {
         let Some(mut row) = self.producer.start_row() else {
             return;
         };
-        let (room, label) = (row.room(), Label::Body);
-        assert!(!self.producer.push_quickly(label, false, &[], &[]));
+        let before = self.count;
+        assert!(!self.producer.push_quickly(Label::Body, false, &[], &[]));
         assert!(!row.push(1, 1, &[1; PAIRED + 1]));
         for index in 0..count {
             let (id, word, bytes) = (index as u8, !self.count, vec![0xff; index % (PAIRED + 1)]);
-            assert_eq!(row.push(id, word, &bytes), index < room);
-            (self.model).extend((index < room).then_some((Label::Message { id, word }, bytes)));
+            if !row.push(id, word, &bytes) {
+                assert!(index > 0, "a row has room");
+                break;
+            }
+            self.count += 1;
+            self.model.push_back((Label::Message { id, word }, bytes));
             if count % 2 == 1 {
                 self.pop();
             }
         }
-        assert_eq!(self.producer.end_row(row), count.min(room));
+        assert_eq!(self.producer.end_row(row) as u64, self.count - before);
     }
 
     fn pop(&mut self) {
