@@ -86,6 +86,8 @@ def sides(options: argparse.Namespace, program: Path) -> list[Side]:
         launcher += ["--allow-run-as-root", "--map-by", ":HWTCPUS", "--bind-to", "hwthread"]
         common |= {"OMPI_MCA_pml": "ucx"}
         common |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
+        # No side uses libfabric, whose search for devices can add a second to each start.
+        common |= {"OMPI_MCA_btl": "^ofi", "OMPI_MCA_mtl": "^ofi"}
     placed = []
     if options.crossing:
         perf = Path(options.ferrux_run).with_name("ferrux-perf")

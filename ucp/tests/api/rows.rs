@@ -12,6 +12,7 @@ once!(
     rows_to_two_peers_keep_their_order_among_other_sends,
     a_peer_that_falls_asleep_in_a_row_is_woken,
     a_row_ends_with_its_endpoint,
+    a_row_does_not_pass_a_send_that_waits_for_progress,
 );
 
 /// More than it takes to start a row.
@@ -104,5 +105,32 @@ fn a_row_ends_with_its_endpoint() {
         assert_eq!(late, Err(Status::Closed));
         pair.settle();
         assert!(pair.b.probe(Match::ANY).now().is_none());
+    }
+}
+
+/// A worker sends only so much between two progress calls, and that may run out in a row.
+fn a_row_does_not_pass_a_send_that_waits_for_progress() {
+    let pair = polling_pair();
+    for row in [30, 40, 50] {
+        let (mut sends, mut has_run_out) = (vec![], false);
+        while !has_run_out {
+            for tag in 0..row + 2 {
+                let send = match tag == row {
+                    true => pair.ab.send_sync(tag, "sync").start(),
+                    false => pair.ab.send(tag, "soon").start(),
+                };
+                has_run_out |= tag != row && !send.is_done();
+                sends.push(send);
+            }
+            for tag in 0..row + 2 {
+                let receive = pair.b.recv(Match::ANY, vec![0; 4]).start();
+                pair.b.progress();
+                has_run_out |= !receive.is_done();
+                assert_eq!(pair.finish(receive).unwrap().tag, tag);
+            }
+        }
+        for send in sends {
+            pair.finish(send).unwrap();
+        }
     }
 }
