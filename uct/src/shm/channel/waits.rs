@@ -13,6 +13,8 @@ use crate::shm::segment::LATER_LINES;
 /// on sooner.
 const ANSWER_DELAY: Duration = Duration::from_nanos(75);
 const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
+/// Two pauses of Zen 5's 22 ns, however the count is rounded. A third slows a near ping-pong by a fifth.
+const RECENT_AMD_ANSWER_DELAY: Duration = Duration::from_nanos(45);
 /// The same before a [claim](Channel::claim_answer), what each later line of the message adds, and
 /// the most. A claim that comes too early doubles the time of an answer of several lines.
 const CLAIM_DELAY: Duration = Duration::from_nanos(115);
@@ -47,10 +49,10 @@ pub(super) struct Waits {
 impl Waits {
     pub fn new() -> Self {
         Self {
-            answer: pauses_in(if *IS_AMD {
-                AMD_ANSWER_DELAY
-            } else {
-                ANSWER_DELAY
+            answer: pauses_in(match *IS_AMD {
+                true if is_recent_amd() => RECENT_AMD_ANSWER_DELAY,
+                true => AMD_ANSWER_DELAY,
+                false => ANSWER_DELAY,
             }),
             stream: pauses_in(STREAM_DELAY),
             claim: std::array::from_fn(|lines| {
