@@ -190,7 +190,8 @@ fn signals_are_left_alone(route: Route) {
 
 fn running_out_of_descriptors_is_an_error_and_no_more(route: Route) {
     alone(|| {
-        let pair = Pair::new(route);
+        // Another thread opens the first witness, and if late would take descriptors that are counted.
+        let pair = Pair::with(route, &[("UD_MAX_WITNESSES", "0")]);
         let (context, address) = (pair.a.context(), pair.b.address());
         under_limit(Resource::Nofile, 64, || {
             let mut hoard: Vec<File> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
