@@ -14,7 +14,7 @@ use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
 use crate::request::Kind;
-use crate::submit::{Buffer, leave_row, message, shortest, transfer};
+use crate::submit::{Buffer, at_a_glance, is_brief, lane, leave_row, message, transfer};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -321,15 +321,16 @@ unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: by the contract, the header is readable.
     unsafe {
         match ep.worker().has_row.get() {
-            false => send_shortest::<false>(ep, id, header, header_len, buffer, count, params),
-            true => send_shortest::<true>(ep, id, header, header_len, buffer, count, params),
+            false => {
+                send_by::<{ lane::SHORTEST }>(ep, id, header, header_len, buffer, count, params)
+            }
+            true => send_by::<{ lane::IN_ROW }>(ep, id, header, header_len, buffer, count, params),
         }
     }
 }
 
-/// Apart for each way, so that one does not save registers for the other.
 #[inline(never)]
-unsafe extern "C" fn send_shortest<const IN_ROW: bool>(
+unsafe extern "C" fn send_by<const LANE: u8>(
     ep: &Endpoint,
     id: u32,
     header: *const u8,
@@ -339,7 +340,7 @@ unsafe extern "C" fn send_shortest<const IN_ROW: bool>(
     params: Params,
 ) -> Reply {
     if let (0, Ok(id)) = (header_len, u16::try_from(id))
-        && shortest::<IN_ROW>(
+        && at_a_glance::<LANE>(
             ep.worker(),
             (buffer, count),
             params,
@@ -352,10 +353,10 @@ unsafe extern "C" fn send_shortest<const IN_ROW: bool>(
         return Code::OK.into();
     }
     cold_path();
-    let send = if IN_ROW {
-        send_after_row
-    } else {
-        send_with_care
+    let send = match LANE {
+        lane::IN_ROW => send_after_row,
+        lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
+        _ => send_with_care,
     };
     // SAFETY: the caller's header is readable.
     unsafe { send(ep, id, header, header_len, buffer, count, params) }
@@ -373,7 +374,7 @@ unsafe extern "C" fn send_after_row(
 ) -> Reply {
     leave_row(ep.worker());
     // SAFETY: the caller's header is readable.
-    unsafe { send_shortest::<false>(ep, id, header, header_len, buffer, count, params) }
+    unsafe { send_by::<{ lane::SHORTEST }>(ep, id, header, header_len, buffer, count, params) }
 }
 
 /// With the caller's convention, so that the call is a jump.

@@ -55,32 +55,54 @@ pub fn at_once<T>(
     now(&mut *worker.idle_engine()?, bytes)
 }
 
-/// The same at a glance, for the shortest messages. Returns whether `send` has sent it.
-///
-/// Callers try `IN_ROW` while the worker [has a row](Worker::has_row), and [leave](leave_row) the
-/// row if that fails.
+/// The ways to send at a glance. Each is compiled apart, so that it saves no registers for another.
+pub mod lane {
+    /// One of the shortest messages, while the worker [has a row](crate::worker::Worker::has_row).
+    /// If that fails, the caller [leaves](super::leave_row) the row.
+    pub const IN_ROW: u8 = 0;
+    /// One of those at other times.
+    pub const SHORTEST: u8 = 1;
+    /// A longer one, of up to two cache lines.
+    pub const BRIEF: u8 = 2;
+}
+
+/// Whether a message of this length suits [`lane::BRIEF`].
 #[inline(always)]
-pub fn shortest<const IN_ROW: bool>(
+pub fn is_brief(count: usize) -> bool {
+    (Way::LONGEST_IN_ROW + 1..=Way::LONGEST).contains(&count)
+}
+
+/// [`at_once`] by one of those [lanes](lane). Returns whether `send` has sent the message.
+#[inline(always)]
+pub fn at_a_glance<const LANE: u8>(
     worker: &Worker,
     (buffer, count): (Buffer, usize),
     params: Params,
     send: impl FnOnce(&mut Engine, &[u8], Way) -> bool,
 ) -> bool {
-    (1..=Way::LONGEST).contains(&count)
-        && at_once(
-            worker,
-            (buffer, count),
-            (params, Effort::Glance),
-            #[inline(always)]
-            |engine, bytes| {
-                send(engine, bytes, if IN_ROW { Way::InRow } else { Way::Alone }).then_some(())?;
-                if !IN_ROW {
-                    worker.has_row.set(engine.has_row());
-                }
-                Some(())
-            },
-        )
-        .is_some()
+    let fits = match LANE {
+        lane::BRIEF => is_brief(count),
+        _ => (1..=Way::LONGEST_IN_ROW).contains(&count),
+    };
+    let way = if LANE == lane::IN_ROW {
+        Way::InRow
+    } else {
+        Way::Alone
+    };
+    fits && at_once(
+        worker,
+        (buffer, count),
+        (params, Effort::Glance),
+        #[inline(always)]
+        |engine, bytes| {
+            send(engine, bytes, way).then_some(())?;
+            if LANE == lane::SHORTEST {
+                worker.has_row.set(engine.has_row());
+            }
+            Some(())
+        },
+    )
+    .is_some()
 }
 
 pub fn leave_row(worker: &Worker) {

@@ -13,7 +13,9 @@ use crate::endpoint::Endpoint;
 use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
-use crate::submit::{Buffer, Effort, bytes_of, leave_row, message, postpone, shortest, transfer};
+use crate::submit::{
+    Buffer, Effort, at_a_glance, bytes_of, is_brief, lane, leave_row, message, postpone, transfer,
+};
 use crate::worker::Worker;
 
 #[inline(always)]
@@ -164,21 +166,20 @@ extern "C" fn ucp_tag_send_nbx(
     params: Params,
 ) -> Reply {
     match ep.worker().has_row.get() {
-        false => send_shortest::<false>(ep, buffer, count, tag, params),
-        true => send_shortest::<true>(ep, buffer, count, tag, params),
+        false => send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
+        true => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
     }
 }
 
-/// Apart for each way, so that one does not save registers for the other.
 #[inline(never)]
-extern "C" fn send_shortest<const IN_ROW: bool>(
+extern "C" fn send_by<const LANE: u8>(
     ep: &Endpoint,
     buffer: Buffer,
     count: usize,
     tag: u64,
     params: Params,
 ) -> Reply {
-    if shortest::<IN_ROW>(
+    if at_a_glance::<LANE>(
         ep.worker(),
         (buffer, count),
         params,
@@ -188,10 +189,12 @@ extern "C" fn send_shortest<const IN_ROW: bool>(
         return Code::OK.into();
     }
     cold_path();
-    match IN_ROW {
-        true => send_after_row(ep, buffer, count, tag, params),
-        false => send_with_care(ep, buffer, count, tag, params),
-    }
+    let send = match LANE {
+        lane::IN_ROW => send_after_row,
+        lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
+        _ => send_with_care,
+    };
+    send(ep, buffer, count, tag, params)
 }
 
 #[inline(never)]
@@ -203,7 +206,7 @@ extern "C" fn send_after_row(
     params: Params,
 ) -> Reply {
     leave_row(ep.worker());
-    send_shortest::<false>(ep, buffer, count, tag, params)
+    send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params)
 }
 
 /// With the caller's convention, so that the call is a jump.

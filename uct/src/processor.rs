@@ -20,6 +20,24 @@ pub(crate) fn is_recent_amd() -> bool {
     false
 }
 
+/// The kinds of processor that shared memory was tuned on. Any other counts as the nearest of them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Family {
+    Xeon,
+    Zen3,
+    Zen5,
+}
+
+impl Family {
+    pub fn here() -> Self {
+        match *IS_AMD {
+            true if is_recent_amd() => Self::Zen5,
+            true => Self::Zen3,
+            false => Self::Xeon,
+        }
+    }
+}
+
 /// The longest copy that the C library makes with vector moves, before it turns to a string instruction.
 pub const VECTOR_COPY: usize = 2048;
 

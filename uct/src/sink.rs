@@ -29,6 +29,9 @@ pub enum Flow {
     /// Leave the link's further messages for the next `progress`, if that is cheap: the
     /// application is likely to post buffers for them first.
     Pause,
+    /// The same after a [burst](Sink::burst), whose sender writes more as soon as it has the answer. It
+    /// is given a head start, as a reader on its heels would take each line while that is being written.
+    Yield,
 }
 
 /// Receives events during progress. A `token` is the value that its owner gave a link.

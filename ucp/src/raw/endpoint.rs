@@ -122,6 +122,8 @@ pub(super) struct Endpoint {
     pub forcing: bool,
     /// Whether the peer asked us to hold back, and whether we asked it.
     pub throttled: bool,
+    /// Whether the peer has begun a long message since this end last posted one.
+    pub is_owed_reply: bool,
     pub throttling: bool,
     pub listed_busy: bool,
     /// Why a link failed. A timer ends the endpoint, unless its links all end first.
@@ -176,6 +178,7 @@ impl Endpoint {
             retiring: false,
             forcing: false,
             throttled: false,
+            is_owed_reply: false,
             throttling: false,
             listed_busy: false,
             doom: None,

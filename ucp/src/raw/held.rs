@@ -207,6 +207,7 @@ impl Core {
             ack: offer.request,
             place,
         };
+        self.endpoints[from].is_owed_reply = true;
         let source = Source::Offered(Offered::new(offer));
         let held = self.hold(envelope, source, key.len(), has_header.then_some(header))?;
         if let Some(buffer) = &mut self.held[held].buffer {

@@ -50,7 +50,9 @@ impl Core {
         len: u64,
         first: &[u8],
     ) -> Result<Flow, Status> {
-        let inbound = &mut self.endpoints[from].inbound;
+        let endpoint = &mut self.endpoints[from];
+        endpoint.is_owed_reply |= len > first.len() as u64;
+        let inbound = &mut endpoint.inbound;
         if inbound.left > 0 {
             return Err(Status::Protocol);
         }

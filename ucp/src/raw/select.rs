@@ -237,12 +237,18 @@ impl Plan {
         &self.messages[memory as usize]
     }
 
-    /// For such a message in one range, whose sender will then compute for `absence` seconds.
-    pub fn message(&self, memory: MemoryType, size: usize, absence: f64) -> Protocol {
+    /// The seconds that an eager reply takes beyond the table's. In a stream, the copy of a message's
+    /// last piece overlaps with that of the next one's first.
+    pub fn last_piece(&self) -> f64 {
+        self.max_whole as f64 / COPY_BANDWIDTH
+    }
+
+    /// For such a message in one range, which would take `delay` seconds more if it were eager.
+    pub fn message(&self, memory: MemoryType, size: usize, delay: f64) -> Protocol {
         let usual = self.messages(memory).at(size);
         if usual.protocol == Protocol::Eager && memory == MemoryType::Host && size > self.max_whole
         {
-            let time = usual.seconds(size) + absence;
+            let time = usual.seconds(size) + delay;
             let faster = self.unattended.iter().filter(|it| it.seconds(size) < time);
             let fastest = faster.min_by(|a, b| a.seconds(size).total_cmp(&b.seconds(size)));
             return fastest.map_or(Protocol::Eager, |line| line.protocol);

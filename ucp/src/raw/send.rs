@@ -6,8 +6,9 @@ use ucs::slab::Key;
 use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
+use super::absence::Absence;
 use super::cursor::Cursor;
-use super::endpoint::Route;
+use super::endpoint::{Endpoint, Route};
 use super::engine::Engine;
 use super::flush::Duty;
 use super::outbound::{MESSAGE_WEIGHT, send_parts};
@@ -45,19 +46,32 @@ impl Outbound {
     }
 }
 
-/// How one of the shortest messages goes at once.
+impl Endpoint {
+    /// What an eager payload of this length would take beyond the plan's time, in seconds.
+    fn eager_delay(&self, absence: &Absence, len: usize) -> f64 {
+        absence.seconds(len)
+            + if self.is_owed_reply {
+                self.plan.last_piece()
+            } else {
+                0.0
+            }
+    }
+}
+
+/// How a brief message goes at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Way {
-    /// By itself. After a few of those to one peer, the engine [has a row](Engine::has_row).
+    /// By itself. After a few of the shortest to one peer, the engine [has a row](Engine::has_row).
     Alone,
     /// In that row, which takes a third fewer instructions.
     InRow,
 }
 
 impl Way {
-    /// The most bytes in such a message.
+    /// The most bytes in a message that goes alone, and in one of a row.
     pub const LONGEST: usize = uct::Worker::LONGEST_AT_ONCE;
+    pub const LONGEST_IN_ROW: usize = uct::Worker::LONGEST_IN_ROW;
 }
 
 impl Engine {
@@ -95,7 +109,8 @@ impl Engine {
         };
         if is_sent {
             // A row may overdraw it, by no more than its room.
-            self.core.budget -= MESSAGE_WEIGHT as isize;
+            let len = Some(message.bytes.len()).filter(|&it| it > Way::LONGEST_IN_ROW);
+            self.core.budget -= (MESSAGE_WEIGHT + len.unwrap_or(0)) as isize;
             self.core.counters.short_sends += 1;
         }
         is_sent
@@ -272,9 +287,14 @@ impl Engine {
         }
         let posted = (self.send_unqueued(to, &send, header, &mut cursor, cookie))
             .unwrap_or_else(|| self.queue_send(to, send, header, cursor, cookie));
+        if len <= Attr::MIN_WHOLE {
+            return posted;
+        }
+        if let Some(endpoint) = self.core.endpoints.get_mut(to) {
+            endpoint.is_owed_reply = false;
+        }
         // One that ends at once counts too, or the time of its copy would pass for an absence.
-        let is_open = matches!(posted, Posted::Pending(_)) || self.core.absence.is_running();
-        if len > Attr::MIN_WHOLE && is_open {
+        if matches!(posted, Posted::Pending(_)) || self.core.absence.is_running() {
             self.core.absence.begin(len);
         }
         posted
@@ -290,12 +310,17 @@ impl Engine {
         cursor: &mut Cursor,
         cookie: u64,
     ) -> Option<Posted> {
-        let (plan, len) = (&self.core.endpoints.get(to)?.plan, cursor.spot()?.len());
+        let (endpoint, len) = (self.core.endpoints.get(to)?, cursor.spot()?.len());
+        let plan = &endpoint.plan;
         let flags = send.active.unwrap_or_default();
         if !header.is_empty() || flags.contains(ActiveFlags::RENDEZVOUS) || len <= plan.max_whole {
             return None;
         }
-        match plan.message(MemoryType::Host, len, self.core.absence.seconds(len)) {
+        match plan.message(
+            MemoryType::Host,
+            len,
+            endpoint.eager_delay(&self.core.absence, len),
+        ) {
             Protocol::Eager if !send.sync => {}
             Protocol::Shared(lane) if send.active.is_none() && len < LEAST_STREAMED => {
                 return self.offer_at_once(to, send, lane, cursor, cookie);
@@ -384,9 +409,10 @@ impl Engine {
             return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
         }
         let flags = send.active.unwrap_or_default();
-        let absence = (request.cursor.spot()).map_or(0.0, |_| self.core.absence.seconds(len));
+        let delay =
+            (request.cursor.spot()).map_or(0.0, |_| endpoint.eager_delay(&self.core.absence, len));
         let must_offer = endpoint.throttled || flags.contains(ActiveFlags::RENDEZVOUS);
-        match endpoint.plan.message(memory, len, absence) {
+        match endpoint.plan.message(memory, len, delay) {
             _ if send.forced_eager => {}
             Protocol::Short | Protocol::Eager if !must_offer => {}
             Protocol::Short | Protocol::Eager => {

@@ -253,9 +253,9 @@ impl Core {
             _ => self.tell(from, id::MATCHED, first, &[others.as_bytes()]),
         }
         // The answer leaves after the poll. If that took a whole window, the ends would work by turns.
-        match count {
-            MATCHED_AT_ONCE => (count, Flow::Pause),
-            _ => (count, self.after_match()),
+        match (count, self.after_match()) {
+            (2.., Flow::Continue) => (count, Flow::Yield),
+            (_, flow) => (count, flow),
         }
     }
 

@@ -55,6 +55,7 @@ fn rows_to_two_peers_keep_their_order_among_other_sends() {
                 7 => _ = pair.a.arm(),
                 8 => peers[to].1.flush().start().detach(),
                 9..20 => _ = peers[to].0.progress(),
+                20..24 => len = rng.usize(17..=100),
                 _ => {}
             }
             let (tag, endpoint) = (lens[to].len() as u64, &peers[to].1);

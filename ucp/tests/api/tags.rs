@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use ucp::{Match, Status};
+use ucp::{Endpoint, Match, Status};
 
 use crate::harness::*;
 
@@ -8,6 +8,7 @@ on_every_route!(
     every_size_arrives_expected_and_unexpected,
     every_scheme_and_threshold_delivers,
     a_synchronous_send_waits_for_its_receive,
+    a_window_of_synchronous_sends_ends_as_far_as_it_is_received,
     a_long_message_is_truncated_and_consumed,
     a_probe_leaves_a_message_and_a_claim_takes_it,
     a_dropped_claim_frees_the_sender,
@@ -15,7 +16,10 @@ on_every_route!(
     borrowed_buffers_ping_pong_between_threads,
     both_sides_send_large_messages_at_once,
 );
-once!(a_message_beyond_4_gib_arrives);
+once!(
+    a_message_beyond_4_gib_arrives,
+    a_reply_is_offered_from_a_smaller_size
+);
 
 fn every_size_arrives_expected_and_unexpected(route: Route) {
     let pair = Pair::new(route);
@@ -59,6 +63,44 @@ fn a_synchronous_send_waits_for_its_receive(route: Route) {
             .unwrap();
         assert_same(pair.finish(receive).unwrap().bytes(), &pattern(2, len));
     }
+}
+
+fn a_window_of_synchronous_sends_ends_as_far_as_it_is_received(route: Route) {
+    let pair = Pair::new(route);
+    for (len, received) in [(8, 64), (40, 3), (100, 15), (8, 7), (500, 33), (1200, 50)] {
+        let receive = |tag| pair.b.recv(tag, vec![0; len]).start();
+        let mut receives = Vec::from_iter((0..received).map(receive));
+        let send = |tag| pair.ab.send_sync(tag, pattern(tag, len)).start();
+        let sends = Vec::from_iter((0..64).map(send));
+        pair.until(|| sends[..received as usize].iter().all(|it| it.is_done()));
+        pair.settle();
+        assert!(!sends[received as usize..].iter().any(|it| it.is_done()));
+        receives.extend((received..64).map(receive));
+        for (send, receive) in sends.into_iter().zip(receives) {
+            let got = pair.finish(receive).unwrap();
+            assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
+        }
+    }
+}
+
+fn a_reply_is_offered_from_a_smaller_size() {
+    let xeon = [
+        ("SHM_BW", "5GB/s"),
+        ("CMA_BW", "4.3GB/s"),
+        ("CMA_OVERHEAD", "1.2us"),
+    ];
+    let pair = Pair::with(Route::Cma, &xeon);
+    pair.exchange(8);
+    let send = |from: &Endpoint, tag| from.send(tag, pattern(tag, 16 << 10)).start();
+    // An eager send ends without its receive.
+    pair.finish(send(&pair.ab, 0)).unwrap();
+    pair.settle();
+    let [reply, next] = [1, 2].map(|tag| send(&pair.ba, tag));
+    pair.finish(next).unwrap();
+    pair.settle();
+    assert!(!reply.is_done());
+    let got = pair.finish(pair.a.recv(1, vec![0; 16 << 10]).start());
+    assert_same(got.unwrap().bytes(), &pair.finish(reply).unwrap().buffer);
 }
 
 fn a_long_message_is_truncated_and_consumed(route: Route) {

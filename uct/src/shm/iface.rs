@@ -194,7 +194,9 @@ impl Shm {
         let channel = self.links.channels.get_mut(link)?;
         (channel.push_whole(message.id, message.word, &[], message.bytes)).then_some(())?;
         channel.announce();
-        let is_due = channel.producer.is_in_a_run() && self.links.rows.is_due();
+        let is_due = message.bytes.len() <= PAIRED
+            && channel.producer.is_in_a_run()
+            && self.links.rows.is_due();
         Some(is_due && self.links.start_row(link))
     }
 

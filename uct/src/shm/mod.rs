@@ -26,9 +26,9 @@ use ucs::{Error, Result};
 
 pub(crate) use self::iface::Shm;
 pub use self::ring::Burst;
-pub(crate) use self::ring::PAIRED;
+pub(crate) use self::ring::{INLINE, PAIRED};
 use crate::host::Host;
-use crate::processor::{IS_AMD, is_recent_amd};
+use crate::processor::{Family, IS_AMD};
 use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};
 
 pub(crate) static COMPONENT: Component = Component {
@@ -66,10 +66,10 @@ fn open(settings: &Settings) -> Result<Arc<dyn MemoryDomain>> {
         .map_err(|cause| Error::os("find UCX_SHM_SOCKET_DIR", cause))?;
     // Measured on Xeons, and on Zen 3 to 5, where it is 8e9 to 16e9 between chiplets. 256 KiB is
     // better offered on Zen 3, and sent eagerly from Zen 4 on.
-    let usual = match (*IS_AMD, is_recent_amd()) {
-        (_, true) => 16e9,
-        (true, _) => 15.5e9,
-        _ => 5.5e9,
+    let usual = match Family::here() {
+        Family::Xeon => 5e9,
+        Family::Zen3 => 15.5e9,
+        Family::Zen5 => 16e9,
     };
     let cost = Cost {
         overhead: 10e-9,

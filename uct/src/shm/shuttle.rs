@@ -18,7 +18,7 @@ use super::ring::{INLINE, LINE};
 use super::segment::{CARGO, Lines};
 use crate::Message;
 use crate::hints::{demote, prefetch_for_reading, prefetch_for_writing};
-use crate::processor::is_recent_amd;
+use crate::processor::Family;
 
 // A header holds the id, the length, a stamp and, in its upper half, the place.
 const STAMP_SHIFT: u32 = 24;
@@ -41,8 +41,7 @@ pub(super) struct Shuttles {
     held: [bool; 2],
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
-    /// On a Xeon or between a Zen 3's chiplets, several lines cross faster in a ring.
-    longest: usize,
+    family: Family,
     /// Copies of the last two messages, which may be on loan while their answers overwrite the lines.
     landings: Box<[[u8; CARGO]; 2]>,
 }
@@ -56,19 +55,19 @@ impl Shuttles {
             theirs: 2 - side as u64,
             held: [true, false],
             sent: 0,
-            longest: if is_recent_amd() { CARGO } else { INLINE },
+            family: Family::here(),
             landings: Box::new([[0; CARGO]; 2]),
         }
     }
 
     /// Polls the later lines of a long answer too, so that they all cross at once. To take them
-    /// for writing would hold up a near peer, which writes them at that very time.
+    /// for writing would hold up a near peer or a Zen 3, which writes them at that very time.
     #[inline(always)]
     pub fn expect_answer(&self, is_near: bool) {
         if (INLINE + 1..=MOST_POLLED).contains(&self.sent) {
             cold_path();
             let line = self.lines.get(LATEST);
-            match is_near {
+            match is_near || self.family == Family::Zen3 {
                 true => line.touch(self.sent, prefetch_for_reading),
                 false => line.touch(self.sent, prefetch_for_writing),
             }
@@ -94,9 +93,15 @@ impl Shuttles {
 
     /// Whether this end holds a line, and a message of this length should take it.
     #[inline(always)]
-    pub fn is_ready_for(&self, len: usize, is_near: bool) -> bool {
-        (len <= INLINE || len <= self.longest || len <= MOST_POLLED && is_near)
-            && self.held != [false; 2]
+    pub fn is_ready_for(&self, len: usize, is_near: bool, is_alone: bool) -> bool {
+        // Several lines cross faster in a ring on a Xeon, and between a Zen 3's chiplets unless they are claimed.
+        let longest = || match self.family {
+            Family::Zen3 if is_near => MOST_POLLED,
+            Family::Zen3 if is_alone => CARGO,
+            Family::Zen5 => CARGO,
+            _ => INLINE,
+        };
+        (len <= INLINE || len <= longest()) && self.held != [false; 2]
     }
 
     /// Makes the other line the latest.

@@ -77,6 +77,8 @@ pub(super) struct Channel {
     pub quiet: u8,
     /// The number of the last poll that found records.
     last_poll: u64,
+    /// That number when a message of several lines could last have taken a shuttle, and whether it was new then.
+    last_long: (u64, bool),
     /// Whether this end has sent by the ring since then.
     answered: bool,
     /// Whether its last shuttle was the first thing that it sent after a record arrived.
@@ -85,12 +87,17 @@ pub(super) struct Channel {
     is_alone: bool,
     /// What the sink said of the last record that it got alone.
     last_flow: Flow,
+    /// Whether that was lent, and of a length whose lines an idle writer takes in one step.
+    has_lent_briefly: bool,
     /// The records that have arrived since this end last sent.
     streak: usize,
     /// The polls in a row that have found a record, or [`UNBROKEN`] while they find several.
     unbroken: u8,
     /// Whether the last poll that found records found several.
     is_in_bulk: bool,
+    /// How many records the sink last took of a burst with which it yielded. To look at more
+    /// would take their lines from a writer that is still busy there.
+    appetite: usize,
     waits: Waits,
     bursts: Backoff,
     /// How long the next poll leaves the peer's lines alone.
@@ -119,13 +126,16 @@ impl Channel {
             polled: false,
             quiet: 0,
             last_poll: 0,
+            last_long: (0, true),
             answered: false,
             replied: false,
             is_alone: false,
             last_flow: Flow::Continue,
+            has_lent_briefly: false,
             streak: 0,
             unbroken: 0,
             is_in_bulk: false,
+            appetite: BATCH,
             waits: Waits::new(),
             bursts: Backoff::default(),
             pauses: 0,
@@ -138,14 +148,25 @@ impl Channel {
         self.socket = Some(socket);
     }
 
+    #[inline(always)]
+    fn suits_shuttle(&self, len: usize) -> bool {
+        (self.shuttles).is_ready_for(len, self.producer.distance.is_near(), self.is_alone)
+    }
+
+    /// Notes a message of several lines, and returns whether both it and the last such were the first
+    /// since an arrival. At the head of a window, a shuttle would only hold the others up.
+    #[inline(always)]
+    fn goes_alone(&mut self) -> bool {
+        let is_first = mem::replace(&mut self.last_long.0, self.last_poll) != self.last_poll;
+        mem::replace(&mut self.last_long.1, is_first) && is_first
+    }
+
     /// Sends a whole message without telling the peer, if that takes no decision.
     #[inline(always)]
     pub fn push_whole(&mut self, id: u8, word: u64, first: &[u8], second: &[u8]) -> bool {
         // Amid a window of messages, a shuttle and the wait for its answer only break the run.
-        if (self.shuttles)
-            .is_ready_for(first.len() + second.len(), self.producer.distance.is_near())
-            && !self.is_in_bulk
-        {
+        let len = first.len() + second.len();
+        if self.suits_shuttle(len) && !self.is_in_bulk && (len <= INLINE || self.goes_alone()) {
             let Some(place) = self.producer.place() else {
                 return false;
             };
@@ -247,7 +268,7 @@ impl Channel {
     /// receive about as long before its send as a line takes to cross.
     #[inline(always)]
     pub fn expect_exchange(&self, len: usize) {
-        if (self.shuttles).is_ready_for(len, self.producer.distance.is_near()) {
+        if self.suits_shuttle(len) {
             self.shuttles.expect_exchange();
         } else if len <= LONGEST_EXPECTED {
             self.producer.expect_push();
@@ -350,7 +371,7 @@ impl Channel {
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(next, sink)));
             records += count;
             lent |= flow == Flow::Borrow;
-            if flow == Flow::Pause || records >= BATCH {
+            if matches!(flow, Flow::Pause | Flow::Yield) || records >= BATCH {
                 break;
             }
             if self.consumer.owes_credit() && !lent {
@@ -366,7 +387,7 @@ impl Channel {
         }
         self.streak += records;
         // Two may be just an acknowledgement and an answer.
-        self.is_in_bulk = records > 2;
+        self.is_in_bulk = records > 2 || self.waits.is_yielding;
         self.unbroken = if self.is_in_bulk { UNBROKEN } else { 0 };
         *lending |= lent;
         records
@@ -379,7 +400,8 @@ impl Channel {
         most: usize,
         sink: &mut (impl Sink + ?Sized),
     ) -> Option<(usize, Flow)> {
-        let ((lines, len), place) = (self.consumer.burst(most), self.consumer.place());
+        let (lines, len) = self.consumer.burst(most.min(self.appetite));
+        let place = self.consumer.place();
         // A message in a shuttle ends the burst at its place.
         let before_shuttle =
             (self.shuttles.place()).map_or(usize::MAX, |it| it.wrapping_sub(place));
@@ -396,7 +418,15 @@ impl Channel {
         } else {
             self.bursts.hit();
         }
+        match flow {
+            Flow::Yield if count * size < lines.len() => self.appetite = count.max(1),
+            Flow::Yield => {}
+            _ => self.appetite = BATCH,
+        }
         self.consumer.skip(count * size);
+        if flow == Flow::Yield {
+            self.give_head_start(len.into());
+        }
         (count > 0).then_some((count, flow))
     }
 
@@ -440,6 +470,7 @@ impl Channel {
                 }
                 Label::Body => sink.body(self.token, bytes),
             };
+            self.has_lent_briefly = self.last_flow == Flow::Borrow && bytes.len() < CHUNK;
             return self.last_flow;
         }
         cold_path();
@@ -451,8 +482,9 @@ impl Channel {
     #[inline(never)]
     pub fn return_credit(&mut self) {
         // An AMD core overwrites a line that another chiplet has written three to six times faster
-        // than one that it has only read.
-        if *IS_AMD && !self.consumer.is_plain() {
+        // than one that it has only read. In a ping-pong the writer has the time, and lines that were
+        // lent may never have come here.
+        if *IS_AMD && !self.consumer.is_plain() && !(self.streak == 0 && self.has_lent_briefly) {
             self.consumer.scrub();
         }
         if self.consumer.return_credit() {

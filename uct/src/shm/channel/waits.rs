@@ -5,21 +5,10 @@ use std::mem;
 use std::time::Duration;
 
 use super::{Arrival, Channel, STREAK};
-use crate::processor::{IS_AMD, is_recent_amd, pauses_in};
+use crate::processor::{Family, pauses_in};
 use crate::shm::backoff::Backoff;
 use crate::shm::segment::LATER_LINES;
 
-/// The time between a send by a shuttle and the first look for its answer. AMD's cores pass a line
-/// on sooner.
-const ANSWER_DELAY: Duration = Duration::from_nanos(75);
-const AMD_ANSWER_DELAY: Duration = Duration::from_nanos(55);
-/// Two pauses of Zen 5's 22 ns, however the count is rounded. A third slows a near ping-pong by a fifth.
-const RECENT_AMD_ANSWER_DELAY: Duration = Duration::from_nanos(45);
-/// The same before a [claim](Channel::claim_answer), what each later line of the message adds, and
-/// the most. A claim that comes too early doubles the time of an answer of several lines.
-const CLAIM_DELAY: Duration = Duration::from_nanos(115);
-const CLAIM_DELAY_A_LINE: Duration = Duration::from_nanos(60);
-const LONGEST_CLAIM_DELAY: Duration = Duration::from_nanos(370);
 /// The time between two claims, and their number.
 const CLAIM_GAP: Duration = Duration::from_nanos(80);
 const CLAIMS: usize = 4;
@@ -31,36 +20,46 @@ const STREAM_DELAY: Duration = Duration::from_nanos(250);
 /// all-reduce up to a tenth slower.
 const PARTNER_LOOKS: usize = 2048;
 
-/// Those times as numbers of pauses, and how the longer waits have fared.
+/// The waits as numbers of pauses, and how the longer ones have fared.
 pub(super) struct Waits {
+    /// Between a send by a shuttle and the first look for its answer.
     pub answer: u8,
     pub stream: u8,
-    /// By the number of later lines.
+    /// The same before a [claim](Channel::claim_answer), by the number of later lines. One that comes
+    /// too early doubles the time of an answer of several lines.
     claim: [u8; LATER_LINES + 1],
     claim_gap: u8,
     /// Whether claims are known to pay on this processor.
     may_claim: bool,
     /// Whether the peer was last found to send at the same time as this end, and not in answer.
     crosses: bool,
+    /// Whether the next wait is a [head start](Channel::give_head_start).
+    pub is_yielding: bool,
     claims: Backoff,
     partners: Backoff,
 }
 
 impl Waits {
     pub fn new() -> Self {
+        let family = Family::here();
+        let pauses = |nanoseconds: usize| pauses_in(Duration::from_nanos(nanoseconds as u64));
         Self {
-            answer: pauses_in(match *IS_AMD {
-                true if is_recent_amd() => RECENT_AMD_ANSWER_DELAY,
-                true => AMD_ANSWER_DELAY,
-                false => ANSWER_DELAY,
+            answer: pauses(match family {
+                Family::Xeon => 75,
+                Family::Zen3 => 55,
+                // Two pauses of 22 ns, however the count is rounded. A third slows a near ping-pong by a fifth.
+                Family::Zen5 => 45,
             }),
             stream: pauses_in(STREAM_DELAY),
-            claim: std::array::from_fn(|lines| {
-                pauses_in(LONGEST_CLAIM_DELAY.min(CLAIM_DELAY + CLAIM_DELAY_A_LINE * lines as u32))
+            claim: std::array::from_fn(|lines| match family {
+                Family::Xeon => 0,
+                Family::Zen3 => pauses((72 + 49 * lines).min(320)),
+                Family::Zen5 => pauses((115 + 60 * lines).min(370)),
             }),
             claim_gap: pauses_in(CLAIM_GAP),
-            may_claim: is_recent_amd(),
+            may_claim: family != Family::Xeon,
             crosses: false,
+            is_yielding: false,
             claims: Backoff::default(),
             partners: Backoff::default(),
         }
@@ -68,11 +67,25 @@ impl Waits {
 }
 
 impl Channel {
+    /// Has the next poll wait as it does in a stream, although this end answers. The writer of longer
+    /// messages gains less from that than the reader loses.
+    #[cold]
+    pub(super) fn give_head_start(&mut self, len: usize) {
+        let longest = if self.producer.distance.is_near() {
+            1100
+        } else {
+            384
+        };
+        if len < longest {
+            (self.pauses, self.waits.is_yielding) = (self.waits.stream, true);
+        }
+    }
+
     /// Gives the peer time to write. With other links to poll, that takes long enough.
     #[inline(never)]
     pub fn hold_off(&mut self) {
         let pauses = mem::take(&mut self.pauses);
-        if self.streak >= STREAK {
+        if mem::take(&mut self.waits.is_yielding) || self.streak >= STREAK {
             return (0..pauses).for_each(|_| spin_loop());
         }
         // A stream that this end has answered is over.
@@ -80,7 +93,7 @@ impl Channel {
             return;
         }
         // Between near cores a claim gains nothing, but it shows whether they still are.
-        if (self.waits.may_claim || self.producer.distance.is_near())
+        if self.waits.may_claim
             && self.replied
             && !self.answered
             && self.producer.distance.may_be_far()

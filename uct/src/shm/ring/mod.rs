@@ -31,7 +31,7 @@ const HALF: usize = LINE / 2;
 const PREFIX: usize = 16;
 /// The most bytes that a record of half a line holds, and of one line.
 pub(crate) const PAIRED: usize = HALF - PREFIX;
-pub(super) const INLINE: usize = LINE - PREFIX;
+pub(crate) const INLINE: usize = LINE - PREFIX;
 
 /// How far an AMD processor reads ahead of a header that it polls.
 const GAP: usize = 8 * LINE;

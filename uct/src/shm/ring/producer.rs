@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, PLAIN, SPACED, WANTS_CREDIT, WRAP};
-use super::{Row, gap, line_start, record_end, record_size};
+use super::{PAIRED, Row, gap, line_start, record_end, record_size};
 use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
 use crate::shm::distance::Distance;
 
@@ -18,6 +18,8 @@ const LONGEST_HANDED: usize = 4200;
 const LEAST_UNANNOUNCED: usize = 16 * LINE;
 /// The least that a busy producer fetches ahead.
 const AHEAD: usize = 24 * LINE;
+/// The same after a record of one or two lines.
+const BRIEF_AHEAD: usize = 8 * LINE;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a send and an idle poll clear at once, so that the cache misses overlap.
@@ -284,6 +286,13 @@ impl<M: Memory> Producer<M> {
         // The reader of a run is behind, and finds its lines sooner there.
         if len <= INLINE && ends_line && self.is_in_a_run() {
             self.memory.demote(at..at + 1);
+        }
+        // One that has caught up takes the next lines too, and each record would wait for its own.
+        if (PAIRED + 1..=2 * INLINE).contains(&len)
+            && self.is_in_a_run()
+            && !self.distance.is_near()
+        {
+            self.memory.fetch_for_writing(end..end + BRIEF_AHEAD);
         }
         // That string instruction overwrites the reader's lines without fetching them, so a cut
         // message needs none prepared either.
