@@ -230,6 +230,7 @@ static void rows(void)
     enum { MESSAGES = 2000, BREAK = 37 };
     static uint64_t words[MESSAGES + 16], found[16];
     static void *sends[MESSAGES];
+    static size_t lengths[MESSAGES];
     ucp_ep_h second = connect_to(a.worker, b.worker);
     uint64_t active = 0;
 
@@ -248,12 +249,13 @@ static void rows(void)
         if (kind == 3) {
             progress();
         }
+        lengths[i] = kind == 5 ? 17 + i % (sizeof(found) - 16) : 8;
         sends[i] = (kind == 4 ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
-            a.ep, &words[i], kind == 5 ? sizeof(found) : 8, 7, &plain);
+            a.ep, &words[i], lengths[i], 7, &plain);
     }
     for (int i = 0; i < MESSAGES; i++) {
         OK(finish(ucp_tag_recv_nbx(b.worker, found, sizeof(found), 7, ALL_BITS, &plain)));
-        CHECK(*found == words[i]);
+        CHECK(memcmp(found, &words[i], lengths[i]) == 0);
         OK(finish(sends[i]));
     }
     for (int i = BREAK; i < MESSAGES; i += 5 * BREAK) {
