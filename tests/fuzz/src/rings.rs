@@ -74,7 +74,7 @@ fn locate(board: &Board, area: Area) -> Range<usize> {
     let rings = board.theirs().as_ptr_range().end.addr()..start + after;
     let middle = rings.start.midpoint(rings.end);
     match area {
-        Area::Front => start - before..start - before + 2048,
+        Area::Front => start - before..start - before + 4096,
         Area::FirstRing => rings.start..middle,
         Area::SecondRing => middle..rings.end,
     }

@@ -31,13 +31,19 @@ pub(super) struct Lone(pub AtomicU64);
 /// What one end tells the other.
 #[repr(C)]
 pub(super) struct Signals {
-    /// For the ring that it reads.
-    credit: Lone,
     /// How it learns of news; see [`Channel`](super::channel::Channel). The other end reads this
     /// at every send, so it must change rarely.
     pub attention: Lone,
     /// Not zero while it sleeps until the ring that it writes has room.
     pub wants_room: Lone,
+}
+
+/// A ring's credit, far from every line in frequent use. The time of its load shows the
+/// [distance](super::distance), so a processor must not fetch it along with those.
+#[repr(C, align(1024))]
+struct Credit {
+    _gap: [AtomicU64; 112],
+    word: AtomicU64,
 }
 
 /// The lines behind a shuttle's first, and the most bytes in it.
@@ -60,6 +66,7 @@ struct Page<T>(T);
 struct Front {
     signals: [Signals; 2],
     shuttles: [Line; 2],
+    credits: [Credit; 2],
     board: Page<[[AtomicU64; BOARD_WORDS]; 2]>,
 }
 
@@ -97,6 +104,7 @@ impl Segment {
             // SAFETY: `LEN` has room for two rings after the front.
             start: unsafe { (self.mapping.start()).add(size_of::<Front>() + side * RING_LEN) },
             reader: NonNull::from(&self.front().signals[side]),
+            credit: NonNull::from(&self.front().credits[side].word),
             _segment: Arc::clone(self),
         };
         (read_by(1 - self.side), read_by(self.side))
@@ -219,6 +227,7 @@ unsafe fn copy(bytes: &[u8], to: *mut u8) {
 pub(super) struct Ring {
     start: NonNull<u8>,
     reader: NonNull<Signals>,
+    credit: NonNull<AtomicU64>,
     _segment: Arc<Segment>,
 }
 
@@ -231,6 +240,12 @@ impl Ring {
     pub fn reader(&self) -> &Signals {
         // SAFETY: it came from a reference into the segment.
         unsafe { self.reader.as_ref() }
+    }
+
+    #[inline(always)]
+    fn credit(&self) -> &AtomicU64 {
+        // SAFETY: it came from a reference into the segment.
+        unsafe { self.credit.as_ref() }
     }
 
     #[inline(always)]
@@ -329,12 +344,12 @@ impl Memory for Ring {
 
     #[inline]
     fn load_credit(&self, order: Ordering) -> u64 {
-        self.reader().credit.0.load(order)
+        self.credit().load(order)
     }
 
     #[inline]
     fn store_credit(&self, credit: u64, order: Ordering) {
-        self.reader().credit.0.store(credit, order);
+        self.credit().store(credit, order);
     }
 
     fn discard(&self, at: usize) {

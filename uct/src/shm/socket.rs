@@ -20,7 +20,7 @@ use crate::Private;
 use crate::host::{self, Host};
 
 /// Changes with the packets, the segment, the records, the board's words and the doorbell.
-pub(super) const VERSION: u8 = 7;
+pub(super) const VERSION: u8 = 8;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// What came with a packet. A file is missing if the sender attached none, or if this process has
