@@ -1,5 +1,7 @@
 //! Put, get, fence and flush.
 
+use std::hint::cold_path;
+
 use ucp::raw::{Operation, PutOptions, RemoteKey};
 
 use crate::abi::*;
@@ -11,7 +13,7 @@ use crate::params::{Options, Params};
 use crate::progress::detach;
 use crate::request::{Kind, Role, Task};
 use crate::sgl;
-use crate::submit::{Buffer, submit, transfer};
+use crate::submit::{Buffer, Effort, plain_range, submit, transfer};
 use crate::worker::Worker;
 
 /// An address in a peer, and the key to it.
@@ -22,8 +24,56 @@ pub fn required(key: Option<&RemoteKey>) -> Result<&RemoteKey> {
     key.ok_or_else(|| invalid("the remote key is null"))
 }
 
+/// The commonest accesses are copies between host memory and a mapped region, with no thought of a request.
 #[inline(always)]
 fn access(
+    operation: Operation,
+    ep: &Endpoint,
+    buffer: (Buffer, usize),
+    (remote, key): Target,
+    params: Params,
+) -> Reply {
+    let unless = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST;
+    if let Some(range) = plain_range(ep.worker(), buffer, (params, Effort::Glance), unless)
+        && let (Some(key), Some(engine)) = (key, ep.worker().idle_engine())
+        // SAFETY: by the contract the buffer suits the operation, and it is host memory.
+        && unsafe {
+            match operation {
+                Operation::Put => engine.put_at_once(ep.id, range, remote, key),
+                _ => engine.get_at_once(ep.id, range, remote, key),
+            }
+        }
+    {
+        return Code::OK.into();
+    }
+    cold_path();
+    let access = match operation {
+        Operation::Put => access_with_care::<true>,
+        _ => access_with_care::<false>,
+    };
+    access(ep, buffer.0, buffer.1, remote, key, params)
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn access_with_care<const IS_PUT: bool>(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    remote: u64,
+    key: Option<&RemoteKey>,
+    params: Params,
+) -> Reply {
+    let operation = if IS_PUT {
+        Operation::Put
+    } else {
+        Operation::Get
+    };
+    reply(|| start(operation, ep, (buffer, count), (remote, key), params))
+}
+
+#[inline(always)]
+fn start(
     operation: Operation,
     ep: &Endpoint,
     buffer: (Buffer, usize),
@@ -67,7 +117,7 @@ macro_rules! forms {
             key: Option<&RemoteKey>,
             params: Params,
         ) -> Reply {
-            reply(|| access($operation, ep, (buffer, count), (remote, key), params))
+            access($operation, ep, (buffer, count), (remote, key), params)
         }
 
         #[unsafe(no_mangle)]
@@ -80,15 +130,13 @@ macro_rules! forms {
             callback: Option<Completion>,
         ) -> Reply {
             let options = Options::new(BYTES, callback);
-            reply(|| {
-                access(
-                    $operation,
-                    ep,
-                    (buffer, len),
-                    (remote, key),
-                    options.params(),
-                )
-            })
+            access(
+                $operation,
+                ep,
+                (buffer, len),
+                (remote, key),
+                options.params(),
+            )
         }
 
         #[unsafe(no_mangle)]
@@ -99,8 +147,8 @@ macro_rules! forms {
             remote: u64,
             key: Option<&RemoteKey>,
         ) -> Code {
-            let start = || access($operation, ep, (buffer, len), (remote, key), Params::NONE);
-            guard_or(Code::PANICKED, || start().map_or_else(|code| code, detach))
+            let reply = access($operation, ep, (buffer, len), (remote, key), Params::NONE);
+            guard_or(Code::PANICKED, || detach(reply))
         }
 
         #[unsafe(no_mangle)]
@@ -111,7 +159,15 @@ macro_rules! forms {
             remote: u64,
             key: Option<&RemoteKey>,
         ) -> Code {
-            let start = || access($operation, ep, (buffer, len), (remote, key), Params::NONE);
+            let start = || {
+                Ok(access(
+                    $operation,
+                    ep,
+                    (buffer, len),
+                    (remote, key),
+                    Params::NONE,
+                ))
+            };
             status(|| ep.worker().block_on(start))
         }
     };

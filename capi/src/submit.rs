@@ -174,7 +174,7 @@ fn message_by_request(
 /// The range of a buffer that is plainly in host memory, on a worker that takes no lock, unless the
 /// options have one of the bits in `unless`.
 #[inline(always)]
-fn plain_range(
+pub fn plain_range(
     worker: &Worker,
     (Buffer(address), count): (Buffer, usize),
     (params, effort): (Params, Effort),

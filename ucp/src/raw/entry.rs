@@ -15,6 +15,7 @@ use uct::{Block, MemoryType, Message, Sent};
 
 use super::active::{self, MAX_ACTIVE_HEADER};
 use super::cursor::{Cursor, Spot};
+use super::direct::Direction;
 use super::matcher::Pattern;
 use super::request::{Outbound, Request, Verb};
 use super::wire::id;
@@ -201,6 +202,45 @@ impl Engine {
         // SAFETY: the module's contract.
         let cursor = unsafe { Cursor::new(&self.core.context, data) };
         self.post_stream_receive(from.0, cursor, granule, cookie)
+    }
+
+    /// Writes a range of host memory to a mapped region, if that takes no decision and succeeds.
+    /// Returns whether it did. It cannot panic.
+    #[inline(always)]
+    pub unsafe fn put_at_once(
+        &self,
+        to: EndpointId,
+        range: Iov,
+        remote: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        // SAFETY: the module's contract.
+        self.copy_at_once(
+            to.0,
+            Direction::Put,
+            unsafe { Spot::new(range) },
+            remote,
+            key,
+        )
+    }
+
+    /// The same for a read.
+    #[inline(always)]
+    pub unsafe fn get_at_once(
+        &self,
+        from: EndpointId,
+        range: Iov,
+        remote: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        // SAFETY: the module's contract.
+        self.copy_at_once(
+            from.0,
+            Direction::Get,
+            unsafe { Spot::new(range) },
+            remote,
+            key,
+        )
     }
 
     /// Writes to a peer's region.

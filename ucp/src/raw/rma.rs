@@ -7,7 +7,7 @@ use ucs::{Status, slab::Key};
 use uct::{Block, Flow, Sent};
 use zerocopy::IntoBytes;
 
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Spot};
 use super::direct::Direction;
 use super::engine::{Core, Engine};
 use super::flush::Duty;
@@ -178,6 +178,21 @@ impl Engine {
                     && self.core.is_past_fences(&endpoint.waits)
             })
             && key.check().is_ok()
+    }
+
+    #[inline(always)]
+    pub(super) fn copy_at_once(
+        &self,
+        to: Key,
+        direction: Direction,
+        spot: Spot,
+        remote: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        let (context, len) = (&self.core.context, spot.len());
+        len > 0
+            && self.reaches_at_once(to, key)
+            && (key.copy(context, &mut spot.into(), direction, remote, len)).is_ok()
     }
 
     /// A put or get of one buffer.
