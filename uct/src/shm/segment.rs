@@ -273,7 +273,8 @@ impl Ring {
 
 impl Memory for Ring {
     const MIN_SIZE: usize = 16 << 10;
-    const MAX_SIZE: usize = 256 << 10;
+    const USUAL_SIZE: usize = 256 << 10;
+    const MAX_SIZE: usize = 1 << 20;
     const MAX_BYTES: usize = Attr::MIN_WHOLE;
     const LONGEST: usize = Self::MAX_BYTES + (8 << 10);
 

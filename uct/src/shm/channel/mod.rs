@@ -19,7 +19,7 @@ use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer
 use super::segment::{CARGO, Ring, Segment};
 use super::shuttle::Shuttles;
 use crate::hints::prefetch;
-use crate::processor::{IS_AMD, is_recent_amd};
+use crate::processor::{IS_AMD, VECTOR_COPY, is_recent_amd};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
@@ -212,8 +212,24 @@ impl Channel {
             (Some(cause), _) => Err(cause),
             // Before the hello is out, exiting would lose the record.
             (None, None) => Ok(false),
-            (None, Some(_)) => self.producer.push(label, first, second, budget),
+            (None, Some(_)) => {
+                self.choose_depth(first.len() + second.len());
+                self.producer.push(label, first, second, budget)
+            }
         }
+    }
+
+    /// A stream between near cores is up to half faster on lines that have left both cores' own caches.
+    /// Zen 5 loses by that with longer records.
+    fn choose_depth(&mut self, len: usize) {
+        let pays = self.is_alone
+            && self.producer.distance.is_near()
+            && self.producer.is_streaming(len)
+            && match is_recent_amd() {
+                true => (VECTOR_COPY + 1..=4200).contains(&len),
+                false => len >= 512,
+            };
+        self.producer.set_deep(pays);
     }
 
     #[inline(always)]

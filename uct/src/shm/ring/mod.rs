@@ -55,7 +55,8 @@ pub(super) trait Memory {
     /// The size that a ring starts with: a record begins below it, and may end above. Three
     /// quarters of it must hold a record of [`Self::MAX_BYTES`], or lazy credit could stall the ring.
     const MIN_SIZE: usize;
-    /// The size that a ring may grow to, by doubling.
+    /// The size that a ring may grow to, by doubling, and the same for a [deep](Producer::set_deep) one.
+    const USUAL_SIZE: usize = Self::MAX_SIZE;
     const MAX_SIZE: usize;
     /// The most bytes in a record that a ring of any size takes.
     const MAX_BYTES: usize;

@@ -68,7 +68,9 @@ pub(in crate::shm) struct Producer<M> {
     limit_after_row: usize,
     /// The line of the last credit seen. Above `tail`, it means that the consumer is still in the lap before.
     head: usize,
+    /// What it has paid for, and the most of that which a lap may use.
     pub(super) size: usize,
+    longest_lap: usize,
     /// The record that reaches this offset asks for credit.
     credit_due: usize,
     /// The size of a record that found no room, until one as large does.
@@ -100,6 +102,7 @@ impl<M: Memory> Producer<M> {
             limit_after_row: 0,
             head: 0,
             size: M::MIN_SIZE,
+            longest_lap: M::USUAL_SIZE,
             credit_due: M::MIN_SIZE / 4,
             wanted: 0,
             is_cramped: false,
@@ -216,7 +219,7 @@ impl<M: Memory> Producer<M> {
         let (mut flags, end) = (0, record_end(self.tail, len));
         if wrap_at.is_some() || end >= self.credit_due {
             flags = WANTS_CREDIT | if self.is_plain(len) { PLAIN } else { 0 };
-            self.credit_due = line_start(end) + self.size / 4;
+            self.credit_due = line_start(end) + self.size.min(M::USUAL_SIZE) / 4;
         }
         self.publish(label, flags, first, second);
         if let Some(at) = wrap_at {
@@ -225,7 +228,7 @@ impl<M: Memory> Producer<M> {
             self.is_cramped = false;
         }
 
-        self.limit = self.size.min(self.credit_due);
+        self.limit = self.lap().min(self.credit_due);
         if self.head > self.tail {
             self.limit = self.limit.min(self.head);
         }
@@ -373,7 +376,7 @@ impl<M: Memory> Producer<M> {
         } else if self.head > self.tail {
             (&mut self.clean, self.head.min(far))
         } else {
-            let lap_end = self.size + wanted.min(record_size(M::MAX_BYTES));
+            let lap_end = self.size.min(self.longest_lap) + wanted.min(record_size(M::MAX_BYTES));
             (&mut self.clean, lap_end.min(far))
         };
         let stop = goal.min(*clean + PREPARE_STEP);
@@ -415,8 +418,28 @@ impl<M: Memory> Producer<M> {
         self.distance.is_near()
     }
 
+    /// Comes before a record that takes a decision. While it `is_deep`, the ring grows past the
+    /// reader's own cache, whether or not it fills up.
+    #[inline(always)]
+    pub fn set_deep(&mut self, is_deep: bool) {
+        self.longest_lap = if is_deep { M::MAX_SIZE } else { M::USUAL_SIZE };
+        self.is_cramped |= is_deep;
+    }
+
+    /// Whether a record of this length follows at least two such, with no idle moment between.
+    #[inline(always)]
+    pub fn is_streaming(&self, len: usize) -> bool {
+        self.burst > 2 * len
+    }
+
+    /// A record begins below this.
+    #[inline(always)]
+    fn lap(&self) -> usize {
+        self.size.min(self.longest_lap)
+    }
+
     fn at_lap_end(&self) -> bool {
-        self.head <= self.tail && self.tail >= self.size
+        self.head <= self.tail && self.tail >= self.lap()
     }
 
     /// Whether there is room for a record and the header after it.
@@ -424,7 +447,7 @@ impl<M: Memory> Producer<M> {
         if self.head > self.tail {
             self.tail.next_multiple_of(LINE) + size < self.head
         } else {
-            self.tail < self.size || size < self.head
+            self.tail < self.lap() || size < self.head
         }
     }
 
@@ -440,11 +463,15 @@ impl<M: Memory> Producer<M> {
     }
 
     fn make_room(&mut self, size: usize, budget: &mut Budget) -> Result<bool, Status> {
-        if !self.fits(size) {
+        // Credit from a deeper lap would put the wrap off.
+        if !self.fits(size) || (self.lap()..self.head).contains(&self.tail) {
             self.read_credit()?;
             self.is_cramped |= !self.fits(size);
         }
-        if self.is_cramped && self.at_lap_end() && self.size < M::MAX_SIZE && budget.take(self.size)
+        if self.is_cramped
+            && self.at_lap_end()
+            && self.size < self.longest_lap
+            && budget.take(self.size)
         {
             self.size *= 2;
             self.is_cramped = false;

@@ -23,7 +23,8 @@ struct Plain {
 
 impl Memory for Plain {
     const MIN_SIZE: usize = 1024;
-    const MAX_SIZE: usize = 4096;
+    const USUAL_SIZE: usize = 4096;
+    const MAX_SIZE: usize = 16384;
     const MAX_BYTES: usize = 750;
     const LONGEST: usize = 1900;
 
@@ -194,7 +195,7 @@ proptest! {
     #[test]
     fn it_behaves_like_a_deque(
         budget in prop_oneof![Just(0), Just(2048), Just(1 << 20)],
-        steps in vec((0..19, lengths()), 0..600),
+        steps in vec((0..20, lengths()), 0..600),
     ) {
         let mut rig = Rig::new(budget);
         for (step, len) in steps {
@@ -207,6 +208,7 @@ proptest! {
                 13 => rig.producer.shrink(&mut rig.budget),
                 14 => rig.drain(),
                 15 => assert!(!rig.producer.check_near()),
+                18 => rig.producer.set_deep(len % 3 > 0),
                 16 | 17 => rig.push_row(len % 50),
                 _ => {
                     rig.drain();
@@ -275,7 +277,7 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
         while rig.push(8).unwrap() {}
     }
     rig.producer.shrink(&mut rig.budget);
-    assert_eq!(rig.producer.size, Plain::MAX_SIZE);
+    assert_eq!(rig.producer.size, Plain::USUAL_SIZE);
 
     rig.drain();
     rig.return_credit(false);
@@ -285,7 +287,7 @@ fn only_a_full_ring_grows_and_only_an_empty_one_shrinks() {
 
 #[test]
 fn a_sender_that_waited_with_a_long_record_is_woken_after_the_ring_shrinks() {
-    for before in 0..Plain::MAX_SIZE / HALF {
+    for before in 0..Plain::USUAL_SIZE / HALF {
         let mut rig = Rig::new(1 << 20);
         for pushes in [usize::MAX, usize::MAX, usize::MAX, before] {
             rig.drain();
@@ -302,8 +304,27 @@ fn a_sender_that_waited_with_a_long_record_is_woken_after_the_ring_shrinks() {
 }
 
 #[test]
+fn a_deep_ring_grows_unfilled_and_may_turn_shallow_at_any_record() {
+    for before in 200..200 + Plain::MAX_SIZE / record_size(300) {
+        let mut rig = Rig::new(1 << 20);
+        let furthest = |rig: &mut Rig, count, len, is_deep| {
+            let places = (0..count).map(|_| {
+                rig.producer.set_deep(is_deep);
+                assert!(rig.push(len).unwrap(), "lazy credit stalled an empty ring");
+                rig.drain();
+                rig.consumer.place()
+            });
+            places.max().unwrap()
+        };
+        assert!(furthest(&mut rig, before, 300, true) >= Plain::MAX_SIZE);
+        let shallow = furthest(&mut rig, 20, Plain::LONGEST, false);
+        assert!(shallow < Plain::USUAL_SIZE + record_size(Plain::LONGEST));
+    }
+}
+
+#[test]
 fn long_replies_double_a_ring_once_unless_it_is_roomy() {
-    let (once, most) = (Plain::MIN_SIZE, Plain::MAX_SIZE - Plain::MIN_SIZE);
+    let (once, most) = (Plain::MIN_SIZE, Plain::USUAL_SIZE - Plain::MIN_SIZE);
     for (len, roomy, growth) in [(200, false, 0), (300, false, once), (200, true, most)] {
         let mut rig = Rig::new(1 << 20);
         for _ in 0..100 {
