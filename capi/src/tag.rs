@@ -229,6 +229,24 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
+    // A record of one line, one of up to six, and the rest take different steps in a ring.
+    match count {
+        1..=32 => sync_by::<1, 32>(ep, buffer, count, tag, params),
+        33..=352 => sync_by::<33, 352>(ep, buffer, count, tag, params),
+        _ => sync_by::<0, { usize::MAX }>(ep, buffer, count, tag, params),
+    }
+}
+
+/// Compiled apart for each range of lengths, which drops the steps that only the others take.
+#[inline(never)]
+extern "C" fn sync_by<const LEAST: usize, const MOST: usize>(
+    ep: &Endpoint,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> Reply {
+    assert!((LEAST..=MOST).contains(&count));
     let (id, how) = (ep.id, (params, Effort::Glance));
     let role = Role::outbound(Operation::Tag, id);
     reply(

@@ -430,11 +430,17 @@ impl Engine {
     }
 
     /// What was armed no longer covers everything that can happen.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rouse(&mut self) {
-        if std::mem::take(&mut self.core.armed) {
-            self.net.waker().wake();
+        if self.core.armed {
+            self.disarm();
         }
+    }
+
+    #[cold]
+    fn disarm(&mut self) {
+        self.core.armed = false;
+        self.net.waker().wake();
     }
 
     /// The oldest event.

@@ -242,16 +242,14 @@ impl Core {
     }
 
     fn matched(&mut self, from: Key, first: u64, others: &[u8]) {
-        let others = others
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&it| u64::from_le_bytes(it));
-        for request in [first].into_iter().chain(others) {
+        // A chain of the two would keep the loop's body out of line.
+        let (mut next, mut others) = (Some(first), others.as_chunks().0.iter());
+        while let Some(request) = next {
             match self.named(from, request) {
                 Some((key, request)) if request.is_bare_send() => self.finish_bare_send(from, key),
                 _ => self.acknowledged(from, request, wire::Ack::default()),
             }
+            next = others.next().map(|&it| u64::from_le_bytes(it));
         }
     }
 

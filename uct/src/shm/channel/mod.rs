@@ -5,6 +5,7 @@ mod waits;
 
 use std::hint::cold_path;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,11 +20,13 @@ use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer
 use super::segment::{CARGO, Ring, Segment};
 use super::shuttle::Shuttles;
 use crate::hints::prefetch;
-use crate::processor::{IS_AMD, VECTOR_COPY, is_recent_amd};
+use crate::processor::{IS_AMD, is_recent_amd};
 use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
+/// The messages that suit a deep ring. The buffers of longer ones need the cache themselves.
+const DEEP: Range<usize> = 512..48 << 10;
 /// A longer message gains nothing from fetching its first lines early.
 const LONGEST_EXPECTED: usize = INLINE + 2 * LINE;
 /// A poll starts on no more of a link's records once it has taken this many.
@@ -95,6 +98,8 @@ pub(super) struct Channel {
     unbroken: u8,
     /// Whether the last poll that found records found several.
     is_in_bulk: bool,
+    /// Whether the last message that came by [`send`](Self::send) is too long for a deep ring.
+    is_bulky: bool,
     /// How many records the sink last took of a burst with which it yielded. To look at more
     /// would take their lines from a writer that is still busy there.
     appetite: usize,
@@ -135,6 +140,7 @@ impl Channel {
             streak: 0,
             unbroken: 0,
             is_in_bulk: false,
+            is_bulky: false,
             appetite: BATCH,
             waits: Waits::new(),
             bursts: Backoff::default(),
@@ -219,17 +225,10 @@ impl Channel {
         }
     }
 
-    /// A stream between near cores is up to half faster on lines that have left both cores' own caches.
-    /// Zen 5 loses by that with longer records.
+    /// Between near cores, a writer is up to half faster on lines that have left both cores' own caches.
     fn choose_depth(&mut self, len: usize) {
-        let pays = self.is_alone
-            && self.producer.distance.is_near()
-            && self.producer.is_streaming(len)
-            && match is_recent_amd() {
-                true => (VECTOR_COPY + 1..=4200).contains(&len),
-                false => len >= 512,
-            };
-        self.producer.set_deep(pays);
+        let suits = DEEP.contains(&len) && !self.is_bulky;
+        (self.producer).set_deep(suits && self.is_alone && self.producer.distance.is_near());
     }
 
     #[inline(always)]
@@ -241,6 +240,7 @@ impl Channel {
         budget: &mut Budget,
     ) -> Result<(Sent, usize), Status> {
         let mut taken = payload.len();
+        self.is_bulky = taken >= DEEP.end;
         if header.len() + taken > Ring::MAX_BYTES {
             let (longest, chunk) = self.cut();
             let room = longest.checked_sub(header.len());
@@ -429,20 +429,18 @@ impl Channel {
         let size = record_size(len.into());
         assert!(count.saturating_mul(size) <= lines.len());
         // Looking at records that the sink leaves is wasted.
-        if count <= 1 && count * size < lines.len() {
+        let has_left_some = count * size < lines.len();
+        if count <= 1 && has_left_some {
             self.bursts.miss();
         } else {
             self.bursts.hit();
         }
-        match flow {
-            Flow::Yield if count * size < lines.len() => self.appetite = count.max(1),
-            Flow::Yield => {}
-            _ => self.appetite = BATCH,
+        if flow != Flow::Yield || !self.give_head_start(len.into()) {
+            self.appetite = BATCH;
+        } else if has_left_some {
+            self.appetite = count.max(1);
         }
         self.consumer.skip(count * size);
-        if flow == Flow::Yield {
-            self.give_head_start(len.into());
-        }
         (count > 0).then_some((count, flow))
     }
 

@@ -25,6 +25,9 @@ pub(super) struct Waits {
     /// Between a send by a shuttle and the first look for its answer.
     pub answer: u8,
     pub stream: u8,
+    /// A [head start](Channel::give_head_start) for a far writer and a near one. It lasts for a few
+    /// sends, and any longer leaves a window of them idle.
+    head_start: [u8; 2],
     /// The same before a [claim](Channel::claim_answer), by the number of later lines. One that comes
     /// too early doubles the time of an answer of several lines.
     claim: [u8; LATER_LINES + 1],
@@ -51,6 +54,10 @@ impl Waits {
                 Family::Zen5 => 45,
             }),
             stream: pauses_in(STREAM_DELAY),
+            head_start: match family {
+                Family::Zen5 => [90, 45].map(pauses),
+                _ => [pauses_in(STREAM_DELAY); 2],
+            },
             claim: std::array::from_fn(|lines| match family {
                 Family::Xeon => 0,
                 Family::Zen3 => pauses((72 + 49 * lines).min(320)),
@@ -67,18 +74,17 @@ impl Waits {
 }
 
 impl Channel {
-    /// Has the next poll wait as it does in a stream, although this end answers. The writer of longer
-    /// messages gains less from that than the reader loses.
+    /// Has the next poll wait as it does in a stream, although this end answers, and returns whether
+    /// it will. The writer of longer messages gains less from that than the reader loses.
     #[cold]
-    pub(super) fn give_head_start(&mut self, len: usize) {
-        let longest = if self.producer.distance.is_near() {
-            1100
-        } else {
-            384
-        };
-        if len < longest {
-            (self.pauses, self.waits.is_yielding) = (self.waits.stream, true);
+    pub(super) fn give_head_start(&mut self, len: usize) -> bool {
+        let is_near = self.producer.distance.is_near();
+        let pays = len < if is_near { 2100 } else { 600 };
+        if pays {
+            self.pauses = self.waits.head_start[usize::from(is_near)];
+            self.waits.is_yielding = true;
         }
+        pays
     }
 
     /// Gives the peer time to write. With other links to poll, that takes long enough.

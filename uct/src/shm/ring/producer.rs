@@ -426,12 +426,6 @@ impl<M: Memory> Producer<M> {
         self.is_cramped |= is_deep;
     }
 
-    /// Whether a record of this length follows at least two such, with no idle moment between.
-    #[inline(always)]
-    pub fn is_streaming(&self, len: usize) -> bool {
-        self.burst > 2 * len
-    }
-
     /// A record begins below this.
     #[inline(always)]
     fn lap(&self) -> usize {
