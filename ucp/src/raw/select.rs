@@ -237,10 +237,22 @@ impl Plan {
         &self.messages[memory as usize]
     }
 
-    /// The seconds that an eager reply takes beyond the table's. In a stream, the copy of a message's
-    /// last piece overlaps with that of the next one's first.
-    pub fn last_piece(&self) -> f64 {
-        self.max_whole as f64 / COPY_BANDWIDTH
+    /// For a reply in one range of host memory. In a stream, the copy of an eager message's last piece
+    /// overlaps with that of the next one's first. A reply pays for it, which a link more than makes
+    /// up for if it now has a higher `speed` than the tables assume.
+    pub fn reply(
+        &self,
+        size: usize,
+        absence: f64,
+        speed: impl FnOnce() -> Option<f64>,
+    ) -> Protocol {
+        let last_piece = self.max_whole as f64 / COPY_BANDWIDTH;
+        let [usual, reply] =
+            [absence, absence + last_piece].map(|it| self.message(MemoryType::Host, size, it));
+        match reply != usual && speed().is_some() {
+            true => usual,
+            false => reply,
+        }
     }
 
     /// For such a message in one range, which would take `delay` seconds more if it were eager.
@@ -548,6 +560,16 @@ mod tests {
         for fixed in [&[("RNDV_SCHEME", "put_zcopy")], &[("RNDV_THRESH", "20k")]] {
             assert!(!outrun(fixed, 1 << 20, 0.0, Some(28e9)));
         }
+    }
+
+    #[test]
+    fn a_reply_is_offered_sooner_unless_its_link_is_faster_than_usual() {
+        let plan = plan(&[]);
+        let is_eager = |&size: &usize| plan.message(MemoryType::Host, size, 0.0) == Protocol::Eager;
+        let longest = (10_000..1 << 20).take_while(is_eager).last().unwrap();
+        assert_eq!(plan.reply(longest, 0.0, || None), Protocol::Shared(0));
+        assert_eq!(plan.reply(longest, 0.0, || Some(28e9)), Protocol::Eager);
+        assert_eq!(plan.reply(longest, 1.0, || Some(28e9)), Protocol::Shared(0));
     }
 
     #[test]

@@ -6,9 +6,8 @@ use ucs::slab::Key;
 use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
-use super::absence::Absence;
 use super::cursor::Cursor;
-use super::endpoint::{Endpoint, Route};
+use super::endpoint::Route;
 use super::engine::Engine;
 use super::flush::Duty;
 use super::outbound::{MESSAGE_WEIGHT, send_parts};
@@ -43,18 +42,6 @@ impl Outbound {
         } else {
             Step::Draining
         }
-    }
-}
-
-impl Endpoint {
-    /// What an eager payload of this length would take beyond the plan's time, in seconds.
-    fn eager_delay(&self, absence: &Absence, len: usize) -> f64 {
-        absence.seconds(len)
-            + if self.is_owed_reply {
-                self.plan.last_piece()
-            } else {
-                0.0
-            }
     }
 }
 
@@ -310,17 +297,12 @@ impl Engine {
         cursor: &mut Cursor,
         cookie: u64,
     ) -> Option<Posted> {
-        let (endpoint, len) = (self.core.endpoints.get(to)?, cursor.spot()?.len());
-        let plan = &endpoint.plan;
+        let (plan, len) = (&self.core.endpoints.get(to)?.plan, cursor.spot()?.len());
         let flags = send.active.unwrap_or_default();
         if !header.is_empty() || flags.contains(ActiveFlags::RENDEZVOUS) || len <= plan.max_whole {
             return None;
         }
-        match plan.message(
-            MemoryType::Host,
-            len,
-            endpoint.eager_delay(&self.core.absence, len),
-        ) {
+        match self.plain_protocol(to, len) {
             Protocol::Eager if !send.sync => {}
             Protocol::Shared(lane) if send.active.is_none() && len < LEAST_STREAMED => {
                 return self.offer_at_once(to, send, lane, cursor, cookie);
@@ -391,6 +373,17 @@ impl Engine {
         self.launch(key, |engine| engine.submit_send(to, key))
     }
 
+    /// For a message in one range of host memory.
+    #[inline(always)]
+    fn plain_protocol(&mut self, to: Key, len: usize) -> Protocol {
+        let (endpoint, absence) = (&self.core.endpoints[to], self.core.absence.seconds(len));
+        let speed = || (endpoint.route).and_then(|it| self.net[it.iface].speed_now(it.link));
+        match endpoint.is_owed_reply {
+            true => endpoint.plan.reply(len, absence, speed),
+            false => endpoint.plan.message(MemoryType::Host, len, absence),
+        }
+    }
+
     /// Whether messages would now carry this much host memory sooner than the plan's one-sided lane.
     pub(super) fn is_outrun(&mut self, to: Key, len: usize, absence: f64) -> bool {
         let endpoint = &self.core.endpoints[to];
@@ -400,19 +393,22 @@ impl Engine {
 
     /// Picks the protocol of the send at the head of the queue, and starts its message.
     pub(super) fn begin_send(&mut self, to: Key, key: Key) {
+        let cursor = &self.core.requests[key].cursor;
+        let (len, memory) = (cursor.len(), cursor.memory());
+        let protocol = match cursor.spot() {
+            Some(_) => self.plain_protocol(to, len),
+            None => self.core.endpoints[to].plan.message(memory, len, 0.0),
+        };
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
         let Op::Send(send) = &request.op else { return };
-        let (len, memory) = (request.cursor.len(), request.cursor.memory());
         if send.delivered {
             return self.core.end_delivered(to, key);
         } else if send.pulled_by != 0 {
             return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
         }
         let flags = send.active.unwrap_or_default();
-        let delay =
-            (request.cursor.spot()).map_or(0.0, |_| endpoint.eager_delay(&self.core.absence, len));
         let must_offer = endpoint.throttled || flags.contains(ActiveFlags::RENDEZVOUS);
-        match endpoint.plan.message(memory, len, delay) {
+        match protocol {
             _ if send.forced_eager => {}
             Protocol::Short | Protocol::Eager if !must_offer => {}
             Protocol::Short | Protocol::Eager => {
