@@ -229,12 +229,15 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
-    // A record of one line, one of up to six, and the rest take different steps in a ring.
-    match count {
-        1..=32 => sync_by::<1, 32>(ep, buffer, count, tag, params),
-        33..=352 => sync_by::<33, 352>(ep, buffer, count, tag, params),
-        _ => sync_by::<0, { usize::MAX }>(ep, buffer, count, tag, params),
-    }
+    // These ranges take different steps in a ring. Other bounds would only be slower.
+    const ONE_LINE: usize = 32;
+    const SIX_LINES: usize = ONE_LINE + 5 * 64;
+    let send = match count {
+        1..=ONE_LINE => sync_by::<1, ONE_LINE>,
+        _ if (1..=SIX_LINES).contains(&count) => sync_by::<{ ONE_LINE + 1 }, SIX_LINES>,
+        _ => sync_by::<0, { usize::MAX }>,
+    };
+    send(ep, buffer, count, tag, params)
 }
 
 /// Compiled apart for each range of lengths, which drops the steps that only the others take.

@@ -16,6 +16,7 @@ use crate::{
 
 /// The most real thing that a transport has run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Evidence {
     /// The hardware that it is meant for, as described.
     Hardware(&'static str),

@@ -20,6 +20,7 @@ impl<R: Registration> Registration for ucs::rcache::Entry<R> {
 
 /// Why memory is exposed, which settles what peers may do to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Purpose {
     /// A message's payload, which peers only read. The registration comes from the cache, so it
     /// may cover more and last longer.

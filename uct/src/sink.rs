@@ -19,6 +19,7 @@ pub struct Message<'a> {
 
 /// A sink's answer to a message that it has consumed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Flow {
     /// Deliver the next one.
     Continue,

@@ -23,6 +23,7 @@ pub struct EndpointInfo {
 
 /// A kind of operation with its own table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Operation {
     /// A tagged send.
     Tag,

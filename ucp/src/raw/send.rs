@@ -7,7 +7,7 @@ use uct::{Attr, MemoryType, Message, Scope, Sent};
 use zerocopy::IntoBytes;
 
 use super::cursor::Cursor;
-use super::endpoint::Route;
+use super::endpoint::{Endpoint, Route};
 use super::engine::Engine;
 use super::flush::Duty;
 use super::outbound::{MESSAGE_WEIGHT, send_parts};
@@ -59,6 +59,11 @@ impl Way {
     /// The most bytes in a message that goes alone, and in one of a row.
     pub const LONGEST: usize = uct::Worker::LONGEST_AT_ONCE;
     pub const LONGEST_IN_ROW: usize = uct::Worker::LONGEST_IN_ROW;
+}
+
+/// What the link that carries the endpoint's messages says of its speed at this moment.
+fn speed_now(net: &mut uct::Worker, endpoint: &Endpoint) -> Option<f64> {
+    (endpoint.route).and_then(|it| net[it.iface].speed_now(it.link))
 }
 
 impl Engine {
@@ -377,9 +382,8 @@ impl Engine {
     #[inline(always)]
     fn plain_protocol(&mut self, to: Key, len: usize) -> Protocol {
         let (endpoint, absence) = (&self.core.endpoints[to], self.core.absence.seconds(len));
-        let speed = || (endpoint.route).and_then(|it| self.net[it.iface].speed_now(it.link));
         match endpoint.is_owed_reply {
-            true => endpoint.plan.reply(len, absence, speed),
+            true => (endpoint.plan).reply(len, absence, || speed_now(&mut self.net, endpoint)),
             false => endpoint.plan.message(MemoryType::Host, len, absence),
         }
     }
@@ -387,29 +391,31 @@ impl Engine {
     /// Whether messages would now carry this much host memory sooner than the plan's one-sided lane.
     pub(super) fn is_outrun(&mut self, to: Key, len: usize, absence: f64) -> bool {
         let endpoint = &self.core.endpoints[to];
-        let speed = || (endpoint.route).and_then(|it| self.net[it.iface].speed_now(it.link));
-        (endpoint.plan).is_outrun(len, absence, speed)
+        (endpoint.plan).is_outrun(len, absence, || speed_now(&mut self.net, endpoint))
     }
 
     /// Picks the protocol of the send at the head of the queue, and starts its message.
     pub(super) fn begin_send(&mut self, to: Key, key: Key) {
-        let cursor = &self.core.requests[key].cursor;
+        let Request { op, cursor, .. } = &self.core.requests[key];
+        let Op::Send(send) = op else { return };
         let (len, memory) = (cursor.len(), cursor.memory());
+        if send.delivered {
+            return self.core.end_delivered(to, key);
+        } else if send.pulled_by != 0 {
+            let endpoint = &mut self.core.endpoints[to];
+            return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
+        }
+        let (word, active, sync) = (send.word, send.active, send.sync);
+        let is_forced_eager = send.forced_eager;
         let protocol = match cursor.spot() {
             Some(_) => self.plain_protocol(to, len),
             None => self.core.endpoints[to].plan.message(memory, len, 0.0),
         };
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);
-        let Op::Send(send) = &request.op else { return };
-        if send.delivered {
-            return self.core.end_delivered(to, key);
-        } else if send.pulled_by != 0 {
-            return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
-        }
-        let flags = send.active.unwrap_or_default();
+        let flags = active.unwrap_or_default();
         let must_offer = endpoint.throttled || flags.contains(ActiveFlags::RENDEZVOUS);
         match protocol {
-            _ if send.forced_eager => {}
+            _ if is_forced_eager => {}
             Protocol::Short | Protocol::Eager if !must_offer => {}
             Protocol::Short | Protocol::Eager => {
                 let protocol = endpoint.plan.rendezvous(memory, len);
@@ -427,19 +433,19 @@ impl Engine {
         }
         self.core.counters.eager_sends += 1;
         let header = request.owned.as_deref().unwrap_or_default();
-        let (whole, long) = if send.active.is_some() {
+        let (whole, long) = if active.is_some() {
             (id::ACTIVE, id::ACTIVE_LONG)
         } else {
             (id::TAG, id::TAG_LONG)
         };
-        if !send.sync && header.len() + len <= endpoint.plan.max_whole {
-            endpoint.start(key, whole, send.word, &[header], len);
+        if !sync && header.len() + len <= endpoint.plan.max_whole {
+            endpoint.start(key, whole, word, &[header], len);
         } else {
             let lead = wire::Long {
                 len: len as u64,
-                ack: if send.sync { key.to_bits() } else { 0 },
+                ack: if sync { key.to_bits() } else { 0 },
             };
-            endpoint.start(key, long, send.word, &[lead.as_bytes(), header], len);
+            endpoint.start(key, long, word, &[lead.as_bytes(), header], len);
         }
     }
 }

@@ -166,6 +166,7 @@ pub struct PutOptions {
 /// What an atomic operation does to its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum AtomicKind {
     /// Wrapping addition.
     Add,
@@ -198,6 +199,7 @@ pub struct Atomic {
 
 /// How to close an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Close {
     /// After every send has completed, and every put has landed.
     Graceful,

@@ -39,6 +39,7 @@ const HIT: f64 = 0.3e-6;
 
 /// What kind of memory a range is.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Memory {
     /// The host's.
     Host,

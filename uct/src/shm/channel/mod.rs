@@ -80,10 +80,11 @@ pub(super) struct Channel {
     pub quiet: u8,
     /// The number of the last poll that found records.
     last_poll: u64,
-    /// That number when a message of several lines could last have taken a shuttle, and whether it was new then.
-    last_long: (u64, bool),
     /// Whether this end has sent by the ring since then.
     answered: bool,
+    /// The value of `last_poll` when a message of several lines could last have taken a shuttle,
+    /// and whether it was new then.
+    last_long: (u64, bool),
     /// Whether its last shuttle was the first thing that it sent after a record arrived.
     replied: bool,
     /// Whether no other link was polled when a lone record last came.

@@ -15,6 +15,9 @@ const CLAIMS: usize = 4;
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
 const STREAM_DELAY: Duration = Duration::from_nanos(250);
+/// A far writer and a near one get a head start for messages shorter than this. The writer of longer
+/// ones gains less from it than the reader loses.
+const HEAD_START_BELOW: [usize; 2] = [600, 2100];
 /// How often one poll looks for a [partner](crate::shm::partner)'s message: a few microseconds'
 /// worth, which outlasts the usual lag between ranks. Pauses between the looks would make a short
 /// all-reduce up to a tenth slower.
@@ -28,7 +31,7 @@ pub(super) struct Waits {
     /// A [head start](Channel::give_head_start) for a far writer and a near one. It lasts for a few
     /// sends, and any longer leaves a window of them idle.
     head_start: [u8; 2],
-    /// The same before a [claim](Channel::claim_answer), by the number of later lines. One that comes
+    /// The wait before a [claim](Channel::claim_answer), by the number of later lines. One that comes
     /// too early doubles the time of an answer of several lines.
     claim: [u8; LATER_LINES + 1],
     claim_gap: u8,
@@ -75,13 +78,13 @@ impl Waits {
 
 impl Channel {
     /// Has the next poll wait as it does in a stream, although this end answers, and returns whether
-    /// it will. The writer of longer messages gains less from that than the reader loses.
+    /// it will.
     #[cold]
     pub(super) fn give_head_start(&mut self, len: usize) -> bool {
-        let is_near = self.producer.distance.is_near();
-        let pays = len < if is_near { 2100 } else { 600 };
+        let nearness = usize::from(self.producer.distance.is_near());
+        let pays = len < HEAD_START_BELOW[nearness];
         if pays {
-            self.pauses = self.waits.head_start[usize::from(is_near)];
+            self.pauses = self.waits.head_start[nearness];
             self.waits.is_yielding = true;
         }
         pays
