@@ -45,6 +45,8 @@ pub struct TcpIface {
     unflushed: Vec<Link>,
     /// Counts progress calls. A link's first send in a round is not held back.
     round: u64,
+    /// When the hot links are next read, if they had nothing last time and none has sent since.
+    next_read: Option<Instant>,
     shared: Shared,
     lobby: Lobby,
     linger: Linger,
@@ -69,6 +71,7 @@ impl TcpIface {
             max_hot: domain.config.max_hot_links.get(),
             unflushed: Vec::with_capacity(16),
             round: 1,
+            next_read: None,
             shared: Shared {
                 watcher: Watcher::new(env.registrar),
                 stay: Stay::default(),

@@ -1,7 +1,7 @@
 //! Decides which open links to visit, and when.
 
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ucs::Status;
 
@@ -11,6 +11,10 @@ use crate::tcp::outbound::Outbound;
 use crate::tcp::socket::Socket;
 use crate::tcp::spares::{GATHER, Spares};
 use crate::{Link, Readiness, Sent, Sink};
+
+/// The time after a fruitless read in which no other is made. A read holds the socket's lock, which the
+/// next packet needs, so reading more often finds nothing sooner. It only delays other transports.
+const READ_GAP: Duration = Duration::from_nanos(600);
 
 impl TcpIface {
     /// Runs one sending operation, which is told whether it is the link's first of this round.
@@ -28,6 +32,7 @@ impl TcpIface {
         if let Some(cause) = connection.broken {
             return Err(cause);
         }
+        self.next_read = None;
         let first = mem::replace(&mut connection.round, self.round) != self.round;
         if first {
             self.wrote = true;
@@ -65,12 +70,16 @@ impl TcpIface {
                 connection.rewatch(link, &mut self.shared.watcher);
             }
         }
+        if self.next_read.is_some_and(|due| Instant::now() < due) {
+            return events;
+        }
         self.shared.stay.begin(Instant::now);
         // Backwards, because a link that ends leaves the list.
         for index in (0..self.hot.len()).rev() {
             events += self.serve(self.hot[index], true, sink);
         }
         self.shared.stay.end(Instant::now);
+        self.next_read = (events == 0).then(|| Instant::now() + READ_GAP);
         events
     }
 
