@@ -1,5 +1,7 @@
 //! Operations that outlive the call that posted them.
 
+use std::hint::cold_path;
+
 use std::sync::Arc;
 
 use ucs::mpool::Buffer;
@@ -186,7 +188,11 @@ impl Request {
 
     #[inline]
     pub fn note(&mut self, result: Result<(), Status>) {
-        self.outcome.result = self.outcome.result.and(result);
+        // A store here would hold up the wider load of the outcome until the payload's copy has drained.
+        if result.is_err() {
+            cold_path();
+            self.outcome.result = self.outcome.result.and(result);
+        }
     }
 }
 

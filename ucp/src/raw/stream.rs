@@ -320,7 +320,8 @@ impl Core {
         if !over && granule == 1 && endpoint.inbound.left > 0 {
             // More is on its way, and what this poll brings of it needs no further receive.
             if endpoint.stream.filling.replace(key) != Some(key) {
-                self.chores.push_back(Chore::Filled(from));
+                // Built in its place. A copy from the stack would wait for that of the bytes.
+                (self.chores).extend(std::iter::once_with(|| Chore::Filled(from)));
             }
         } else if over || got > 0 && got.is_multiple_of(granule) {
             endpoint.stream.receives.pop_front();
