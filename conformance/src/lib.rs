@@ -32,7 +32,7 @@ macro_rules! group {
     };
     (messages $with:tt) => {
         checks!($with messages: short_messages_arrive_in_order turns_of_any_length_keep_their_order every_size_arrives_intact
-            long_payloads_land_in_place whole_messages_pass_a_cut_one a_cut_message_can_be_settled
+            long_payloads_land_in_place uncut_messages_arrive_whole whole_messages_pass_a_cut_one a_cut_message_can_be_settled
             both_ends_send_at_once links_keep_their_own_order an_overlong_header_is_refused);
         checks!($with flow: a_full_link_is_busy_and_loses_nothing queued_sends_are_drained
             push_sends_without_progress pausing_loses_nothing steady_state_allocates_nothing);

@@ -63,6 +63,23 @@ pub fn every_size_arrives_intact(subject: &Subject) {
     }
 }
 
+pub fn uncut_messages_arrive_whole(subject: &Subject) {
+    let (mut net, near, far) = Net::pair(subject);
+    let max_whole = net.nodes[0].attr().max_whole;
+    for seed in 0..subject.scaled(200).max(20) {
+        let note = Note::new(seed, max_whole + 1 + seed * 991 % max_whole);
+        let (header, payload) = note.bytes.split_at(seed);
+        let parts = [header, payload];
+        let is_uncut = (net.iface(near)).send_uncut(near.link, note.id, note.word, parts);
+        if !is_uncut {
+            net.send(near, &note);
+        }
+        net.until(|net| net.log(far).has(1));
+        assert!(!is_uncut || net.log(far).first_parts[0] == note.bytes.len());
+        net.expect(far, &[note]);
+    }
+}
+
 pub fn long_payloads_land_in_place(subject: &Subject) {
     let (mut net, near, far) = Net::pair(subject);
     let sizes = [70_001, 8, 1 << 20, 20_000, 30_000, 0, 3_000_001, 1];

@@ -192,6 +192,12 @@ pub trait Iface: Any + Send {
         Err(Status::Unsupported)
     }
 
+    /// Sends a message of more than [`Attr::max_whole`] bytes that will still arrive whole, if the link
+    /// can do that now. Returns whether it did, and then it is [done](Sent::Done).
+    fn send_uncut(&mut self, _link: Link, _id: u8, _word: u64, _parts: [&[u8]; 2]) -> bool {
+        false
+    }
+
     /// Sends more payload of the last message, and returns how much was taken. What was not
     /// must be offered next.
     fn send_body(&mut self, _link: Link, _bytes: &[u8]) -> Result<(Sent, usize), Status> {

@@ -1,5 +1,6 @@
 /* What Ferrux does and UCX does not, or does only on some hardware. */
 #include <poll.h>
+#include <stdbool.h>
 
 #include "generic.h"
 
@@ -88,6 +89,30 @@ static void nested_progress(void)
     for (size_t i = 0; i < COUNT(sends); i++) {
         OK(finish(sends[i]));
     }
+}
+
+static bool was_lent;
+
+static ucs_status_t read_in_place(void *arg, const void *header, size_t header_length, void *data,
+                                  size_t length, const ucp_am_recv_param_t *param)
+{
+    CHECK(header_length == 3 && memcmp(header, "abc", 3) == 0);
+    CHECK(length == 16384 && memcmp(data, outgoing + handled++, length) == 0);
+    was_lent = !(param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA);
+    return UCS_OK;
+}
+
+/* Once a ring has grown, a payload of two pieces reaches its handler without being copied aside. */
+static void lend_a_long_payload(void)
+{
+    ucp_request_param_t eager = with_flags(UCP_AM_SEND_FLAG_EAGER);
+    set_handler(&b, 1, read_in_place, 0);
+    refill(20000);
+    for (int sent = handled = 0; sent < 200; sent++) {
+        OK(finish(ucp_am_send_nbx(a.ep, 1, "abc", 3, outgoing + sent, 16384, &eager)));
+        UNTIL(handled > sent);
+    }
+    CHECK(was_lent == (strcmp(getenv("UCX_TLS"), "tcp") != 0));
 }
 
 /* Three elements over two keys, the last one strided. */
@@ -248,6 +273,7 @@ int main(void)
     cancel_what_is_no_request();
     stay_readable_until_armed();
     nested_progress();
+    lend_a_long_payload();
     scatter_gather();
     bounds_and_rights();
     wrong_arguments();

@@ -304,7 +304,16 @@ impl Engine {
     ) -> Option<Posted> {
         let (plan, len) = (&self.core.endpoints.get(to)?.plan, cursor.spot()?.len());
         let flags = send.active.unwrap_or_default();
-        if !header.is_empty() || flags.contains(ActiveFlags::RENDEZVOUS) || len <= plan.max_whole {
+        if flags.contains(ActiveFlags::RENDEZVOUS) || len <= plan.max_whole {
+            return None;
+        }
+        if send.active.is_some()
+            && plan.message(MemoryType::Host, len, 0.0) == Protocol::Eager
+            && self.send_uncut(to, send.word, [header, cursor.whole()?])
+        {
+            return Some(Posted::Done(Outcome::OK));
+        }
+        if !header.is_empty() {
             return None;
         }
         match self.plain_protocol(to, len) {
@@ -323,6 +332,18 @@ impl Engine {
         let posted = self.send_long(to, (id, send.word, lead.as_bytes()), cursor, cookie, op)?;
         self.core.counters.eager_sends += 1;
         Some(posted)
+    }
+
+    /// Sends a long active message so that its handler can read it in the transport, if that is possible.
+    fn send_uncut(&mut self, to: Key, word: u64, parts: [&[u8]; 2]) -> bool {
+        let is_sent = (self.short_route(to, 0))
+            .is_some_and(|it| self.net[it.iface].send_uncut(it.link, id::ACTIVE, word, parts));
+        if is_sent {
+            self.core.budget -= (parts[0].len() + parts[1].len() + MESSAGE_WEIGHT) as isize;
+            self.core.counters.eager_sends += 1;
+            self.rouse();
+        }
+        is_sent
     }
 
     /// Sends a short message that is in pieces straight from the call, by way of `whole`.

@@ -356,6 +356,11 @@ impl Iface for Shm {
         result
     }
 
+    fn send_uncut(&mut self, link: Link, id: u8, word: u64, parts: [&[u8]; 2]) -> bool {
+        let (label, budget) = (Label::Message { id, word }, &mut self.links.budget);
+        (self.links.channels.get_mut(link)).is_some_and(|it| it.send_uncut(label, parts, budget))
+    }
+
     fn send_body(&mut self, link: Link, bytes: &[u8]) -> Result<(Sent, usize), Status> {
         let channel = self.links.channels.get_mut(link).ok_or(Status::Closed)?;
         let result = channel.stream(bytes, &mut self.links.budget);

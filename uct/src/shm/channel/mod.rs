@@ -258,6 +258,20 @@ impl Channel {
         Ok((Sent::Done, taken))
     }
 
+    /// Sends a message in one record, if the ring is large enough for that and has room.
+    pub fn send_uncut(&mut self, label: Label, parts: [&[u8]; 2], budget: &mut Budget) -> bool {
+        let [header, payload] = parts;
+        if !self.producer.make_way_for(header.len() + payload.len()) {
+            return false;
+        }
+        (self.is_bulky, self.producer.is_cutting) = (false, false);
+        let is_sent = self.push(label, header, payload, budget) == Ok(true);
+        if is_sent {
+            self.announce();
+        }
+        is_sent
+    }
+
     /// The most bytes in a record of a cut message, and the most payload. From Zen 4 on, a copy takes
     /// as long to start as to move a chunk, so a record has two where it can.
     fn cut(&self) -> (usize, usize) {

@@ -192,6 +192,12 @@ impl<M: Memory> Producer<M> {
         }
     }
 
+    /// Whether a record may have this length. If it may in a larger ring, this one will grow.
+    pub fn make_way_for(&mut self, len: usize) -> bool {
+        self.is_cramped |= (self.longest() + 1..=M::LONGEST).contains(&len);
+        len <= self.longest()
+    }
+
     /// Appends a record of at most [`longest`](Self::longest), unless the ring is full.
     pub fn push(
         &mut self,
