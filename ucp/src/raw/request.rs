@@ -1,7 +1,6 @@
 //! Operations that outlive the call that posted them.
 
 use std::hint::cold_path;
-
 use std::sync::Arc;
 
 use ucs::mpool::Buffer;

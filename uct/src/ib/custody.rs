@@ -341,7 +341,6 @@ impl<W: Ward> Iface for Guarded<W> {
         fn attr(&self) -> Attr;
         fn address(&self) -> Vec<u8>;
         fn reach(&self, address: &[u8]) -> Result<Cost>;
-
         fn ways(&self, address: &[u8]) -> Vec<(Vec<u8>, Cost)>;
         fn process(&self, link: Link) -> Option<u32>;
         fn is_passive(&self) -> bool;
@@ -370,7 +369,7 @@ impl<W: Ward> Iface for Guarded<W> {
         fn attach(&mut self, detached: Box<dyn Any + Send>, token: u64) -> Result<Link>;
     }
     forward! {
-
+        sending fn send_uncut(&mut self, link: Link, id: u8, word: u64, parts: [&[u8]; 2]) -> bool;
         sending fn send(&mut self, link: Link, id: u8, word: u64, header: &[u8], payload: &[u8])
             -> Result<(Sent, usize), Status>;
         sending fn send_body(&mut self, link: Link, bytes: &[u8]) -> Result<(Sent, usize), Status>;
