@@ -193,7 +193,7 @@ fn stand_in_cards_pass_the_self_test_and_a_broken_one_does_not() {
             .env("UCX_NET_DEVICES", "mlx5_0:1")
     };
     let report = on_cards("--self-test -t dc_mlx5").json();
-    assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [42, 0, 0])]);
+    assert_eq!(tally(&report), [("dc_mlx5 mlx5_0:1".into(), [43, 0, 0])]);
     let broken = on_cards("--self-test -t rc_mlx5").env("STAND_IN_CANNOT_ADD", "y");
     broken.fails("checks failed");
 }
