@@ -195,14 +195,22 @@ impl Plan {
         let messages = by_type(|memory| {
             let mut lines = inputs.eager(memory, max_whole);
             let mut offers = offers[memory as usize].clone();
+            let mut end_eager_below = |first: usize| {
+                (lines.iter_mut()).for_each(|line| line.last = line.last.min(first - 1));
+            };
             match threshold {
-                None => shun_streaming(&mut offers),
+                None => {
+                    shun_streaming(&mut offers);
+                    // A scheme that is slower than eager messages would otherwise never be used, and
+                    // a receiver would hold every long message that comes before its receive.
+                    if config.scheme != Scheme::Auto {
+                        end_eager_below(LEAST_STREAMED);
+                    }
+                }
                 Some(0) => lines.clear(),
                 Some(usize::MAX) => offers.clear(),
                 Some(first) => {
-                    lines
-                        .iter_mut()
-                        .for_each(|line| line.last = line.last.min(first - 1));
+                    end_eager_below(first);
                     offers.iter_mut().for_each(|line| line.first = first);
                 }
             }
@@ -586,6 +594,26 @@ mod tests {
             (protocols(&always), always.short_below),
             (vec![Protocol::Streamed], 0)
         );
+    }
+
+    #[test]
+    fn a_named_scheme_takes_long_messages_however_slow_it_is() {
+        let schemes = [
+            ("get_zcopy", Protocol::Copied(0)),
+            ("put_zcopy", Protocol::Shared(0)),
+            ("am", Protocol::Streamed),
+        ];
+        for (scheme, protocol) in schemes {
+            let mut settings = Settings::defaults();
+            settings.set("RNDV_SCHEME", scheme);
+            let inputs = Inputs {
+                lanes: vec![lane(Caps::ONE_SIDED | Caps::CPU_COPIES, 1e-6, 1e9)],
+                ..plan(&[]).inputs
+            };
+            let plan = Plan::new(inputs, &settings.read().unwrap());
+            let row = plan.messages(MemoryType::Host).at(usize::MAX);
+            assert_eq!((row.protocol, row.first), (protocol, 256 << 10));
+        }
     }
 
     #[test]
