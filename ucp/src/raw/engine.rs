@@ -26,7 +26,7 @@ use super::listener::Caller;
 use super::matcher::{Receives, Unexpected};
 use super::rails::Loans;
 use super::region::Mapping;
-use super::rendezvous::Manner;
+use super::rendezvous::{Exchange, Manner};
 use super::request::Request;
 use super::select::Plan;
 use super::shelf::Shelf;
@@ -160,6 +160,7 @@ pub(super) struct Core {
     /// The bits of the endpoint that started the last row, or 0 once any has stopped sending inline.
     pub row_owner: u64,
     pub absence: Absence,
+    pub exchange: Exchange,
     /// Rises with every request that needs a place in an order.
     pub order: u64,
     pub fences: u64,
@@ -219,6 +220,7 @@ impl Engine {
             budget: BUDGET,
             row_owner: 0,
             absence: Absence::default(),
+            exchange: Exchange::default(),
             order: 0,
             fences: 0,
             lent: false,

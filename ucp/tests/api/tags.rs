@@ -7,6 +7,7 @@ use crate::harness::*;
 on_every_route!(
     every_size_arrives_expected_and_unexpected,
     every_scheme_and_threshold_delivers,
+    offers_of_any_two_lengths_may_cross,
     a_synchronous_send_waits_for_its_receive,
     a_window_of_synchronous_sends_ends_as_far_as_it_is_received,
     a_long_message_is_truncated_and_consumed,
@@ -44,6 +45,20 @@ fn every_scheme_and_threshold_delivers(route: Route) {
             &[("RNDV_SCHEME", scheme), ("RNDV_THRESH", threshold)],
         );
         sizes().step_by(2).for_each(|len| pair.exchange(len));
+    }
+}
+
+fn offers_of_any_two_lengths_may_cross(route: Route) {
+    let pair = Pair::with(route, &[("RNDV_SCHEME", "put_zcopy"), ("RNDV_THRESH", "0")]);
+    for [there, back] in [[20_000; 2], [9000, 70_001], [2_200_000, 1_500_000], [5, 3]] {
+        let at_b = pair.b.recv(1, vec![0; there]).start();
+        let at_a = pair.a.recv(2, vec![0; back]).start();
+        let from_a = pair.ab.send(1, pattern(1, there)).start();
+        let from_b = pair.ba.send(2, pattern(2, back)).start();
+        for (receive, send) in [(at_b, from_a), (at_a, from_b)] {
+            let got = pair.finish(receive).unwrap();
+            assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
+        }
     }
 }
 

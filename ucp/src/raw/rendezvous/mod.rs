@@ -10,6 +10,7 @@
 //! | sends `PULL`, also if any of those fails | `DATA` | sending it |
 
 mod claim;
+mod exchange;
 mod receiver;
 mod sender;
 
@@ -19,6 +20,7 @@ use ucs::{Status, slab::Key};
 use uct::hints::LINE;
 
 pub(super) use self::claim::Claims;
+pub(super) use self::exchange::Exchange;
 pub(super) use self::receiver::{Manner, Offered};
 use super::direct::PAGE;
 use super::engine::Core;

@@ -135,7 +135,10 @@ impl Engine {
             return None;
         };
         let is_trusted = || (endpoint.their_board.as_ref()).is_some_and(has_kept_its_offers);
+        let is_pending = |send| self.core.requests.contains(send);
+        let is_exchange = offer.chunks > 1 && self.core.exchange.balances(len, is_pending);
         let manner = match wish {
+            _ if is_exchange => Manner::Whole,
             Manner::HeadStart if offer.chunks < 2 || !is_trusted() => Manner::Chunks,
             granted => granted,
         };
@@ -145,7 +148,7 @@ impl Engine {
         let defers = readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
         // The sender can write device memory that we could fill only through the host.
         let writable = match readable {
-            Some(lane) => (defers || offer.chunks > 1).then_some(lane),
+            Some(lane) => (defers || offer.chunks > 1 && !is_exchange).then_some(lane),
             None if ours != MemoryType::Host => self.core.endpoints[from]
                 .plan
                 .accesses(theirs, ours)

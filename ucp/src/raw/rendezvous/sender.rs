@@ -78,6 +78,7 @@ impl Engine {
         }
         if let Protocol::Shared(_) = protocol {
             offer.chunks = len.div_ceil(CHUNK).clamp(2, MAX_CHUNKS) as u32;
+            (self.core.exchange).offer(key, len, |it| self.core.requests.contains(it));
         }
         let claim = address
             .filter(|_| len > 0)
