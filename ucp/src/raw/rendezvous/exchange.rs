@@ -19,7 +19,7 @@ impl Exchange {
         (self.latest, self.bytes) = (Some(send), earlier.saturating_add(len));
     }
 
-    /// Whether our own offers are worth at least half of this one. They count only once, so one that
+    /// Whether our own offers are worth more than half of this one. They count only once, so one that
     /// is left waiting does not end all sharing.
     pub fn balances(&mut self, len: usize, is_pending: impl FnOnce(Key) -> bool) -> bool {
         let ours = self.outstanding(is_pending);
