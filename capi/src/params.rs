@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr;
 
-use ucp::raw::MemoryType;
+use ucp::raw::{MemoryType, SendOptions};
 
 use crate::abi::*;
 use crate::datatype::{BYTES, class};
@@ -70,6 +70,14 @@ impl Params<'_> {
         self.flags().unwrap_or(0) & flag != 0
     }
 
+    /// Blocking sends, such as `MPI_Send`, ask for a fast completion.
+    #[inline(always)]
+    pub fn hints(self) -> SendOptions {
+        let mut options = SendOptions::default();
+        options.awaited = self.has(UCP_OP_ATTR_FLAG_FAST_CMPL);
+        options
+    }
+
     /// The buffer's memory type, if the caller has spared us looking it up.
     #[inline(always)]
     pub fn memory(self) -> Option<MemoryType> {
@@ -125,6 +133,11 @@ impl Options {
     #[inline(always)]
     pub fn always_request(self) -> Self {
         self.with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+    }
+
+    #[inline(always)]
+    pub fn awaited(self) -> Self {
+        self.with(UCP_OP_ATTR_FLAG_FAST_CMPL)
     }
 
     #[inline(always)]

@@ -40,7 +40,9 @@ fn send(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -> Res
         params,
         #[inline(always)]
         move |engine, bytes| engine.tag_send_now(ep.id, tag, bytes),
-        move |engine, data, cookie| unsafe { engine.tag_send(ep.id, tag, data, cookie) },
+        move |engine, data, cookie| unsafe {
+            engine.tag_send_with(ep.id, tag, data, params.hints(), cookie)
+        },
     )
 }
 
@@ -374,7 +376,7 @@ unsafe extern "C" fn ucp_tag_send_nbr(
     request: Opaque,
 ) -> Code {
     // SAFETY: by the contract, this is an external request.
-    let options = unsafe { Options::new(datatype, None).external(request) };
+    let options = unsafe { Options::new(datatype, None).external(request) }.awaited();
     let started = reply(|| send(ep, (buffer, count), tag, options.params()));
     started.pointer().err().unwrap_or(Code::IN_PROGRESS)
 }

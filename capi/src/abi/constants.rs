@@ -105,6 +105,7 @@ constants! {
         UCP_OP_ATTR_FIELD_REMOTE = 1 << 10,
         UCP_OP_ATTR_FIELD_REMOTE_COUNT = 1 << 11,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
+        UCP_OP_ATTR_FLAG_FAST_CMPL = 1 << 17,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
     }
     u64 {

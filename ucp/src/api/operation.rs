@@ -19,7 +19,9 @@ use super::rma::{Block, RemoteKey};
 use super::state::{Lists, State, failure};
 use super::task::Ticket;
 use super::watch::Topic;
-use crate::raw::{ActiveFlags, Atomic, Close, Data, EndpointId, Engine, Held, Posted, PutOptions};
+use crate::raw::{
+    ActiveFlags, Atomic, Close, Data, EndpointId, Engine, Held, Posted, PutOptions, SendOptions,
+};
 
 /// Which of the engine's calls to make. Inlining reduces the choice to that one call.
 #[derive(Clone, Copy)]
@@ -53,12 +55,13 @@ impl Call<'_> {
         engine: &mut Engine,
         data: Data,
         lists: &mut Lists,
+        hints: SendOptions,
         cookie: u64,
     ) -> Result<Posted, Status> {
         // SAFETY: the caller's promise is what each of these asks for.
         Ok(unsafe {
             match self {
-                Self::Send(to, tag) => engine.tag_send(to, tag, data, cookie),
+                Self::Send(to, tag) => engine.tag_send_with(to, tag, data, hints, cookie),
                 Self::SendSync(to, tag) => engine.tag_send_sync(to, tag, data, cookie),
                 Self::Recv { tag, mask } => engine.tag_recv(tag, mask, data, cookie),
                 Self::RecvClaimed(held) => engine.tag_recv_probed(held, data, cookie),
@@ -185,7 +188,7 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
     #[inline(always)]
     pub fn blocking(mut self) -> Completion {
         // SAFETY: `drain` outlasts the request, and `self` outlasts `drain`.
-        let outcome = match unsafe { self.post() } {
+        let outcome = match unsafe { self.post(SendOptions { awaited: true }) } {
             Stage::Over(outcome) => outcome,
             Stage::Pending(pending) => pending.drain(),
         };
@@ -199,14 +202,14 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
         B: Send + 'static,
     {
         // SAFETY: the request keeps the buffer out of reach until the end, or leaks it.
-        let stage = unsafe { self.post() };
+        let stage = unsafe { self.post(SendOptions::default()) };
         Request::new(stage, self.buffer)
     }
 
     /// # Safety
     /// The buffer may move, but must be neither used nor dropped until the request is over.
     #[inline(always)]
-    unsafe fn post(&mut self) -> Stage<M> {
+    unsafe fn post(&mut self, hints: SendOptions) -> Stage<M> {
         let (handle, endpoint, held) = match &mut self.origin {
             Origin::Worker(handle) => (*handle, None, None),
             Origin::Endpoint(endpoint) => (&endpoint.handle, Some(*endpoint), None),
@@ -222,7 +225,8 @@ impl<'a, B: Buffer, M: Mode> Operation<'a, B, M> {
                 let slot = state.slots.next();
                 let guard = AbortOnUnwind;
                 // SAFETY: the caller vouches for the buffer, and the lists are set aside below.
-                let posted = unsafe { call.post(engine, data, &mut state.lists, slot as u64) };
+                let posted =
+                    unsafe { call.post(engine, data, &mut state.lists, hints, slot as u64) };
                 std::mem::forget(guard);
                 let posted = posted?;
                 if let Some(held) = held {

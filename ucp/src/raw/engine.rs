@@ -124,6 +124,8 @@ pub(super) struct Core {
     pub loans: Loans,
     pub events: Events,
     pub chores: VecDeque<Chore>,
+    /// How many of those are reads that may wait for the next progress call.
+    pub put_off: usize,
     /// Endpoints with something to send or to conclude.
     pub busy: VecDeque<Key>,
     /// Endpoints whose peers were told to hold back.
@@ -199,6 +201,7 @@ impl Engine {
             loans: Loans::default(),
             events: Events::default(),
             chores: VecDeque::new(),
+            put_off: 0,
             busy: VecDeque::new(),
             throttling: Vec::new(),
             readable: VecDeque::new(),
@@ -350,6 +353,7 @@ impl Engine {
 
     /// Does the chores, and sends what can be sent.
     pub(super) fn advance(&mut self) {
+        self.core.put_off = 0;
         loop {
             while let Some(chore) = self.core.chores.pop_front() {
                 self.perform(chore);
@@ -425,7 +429,7 @@ impl Engine {
     /// Ends a call that may have left work: does it, and wakes a sleeper that has more.
     #[inline]
     pub(super) fn settle(&mut self) {
-        if self.core.has_work() {
+        if self.core.chores.len() > self.core.put_off || !self.core.busy.is_empty() {
             self.advance();
         }
         self.rouse();
@@ -502,7 +506,7 @@ impl Engine {
 
 impl Core {
     #[inline]
-    pub fn has_work(&self) -> bool {
+    fn has_work(&self) -> bool {
         !self.chores.is_empty() || !self.busy.is_empty()
     }
 

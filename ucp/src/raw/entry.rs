@@ -21,13 +21,27 @@ use super::request::{Outbound, Request, Verb};
 use super::wire::id;
 use super::{
     ActiveFlags, Context, Data, EndpointId, Engine, Held, Iov, Posted, PutOptions, RemoteKey,
-    RequestId, Way,
+    RequestId, SendOptions, Way,
 };
 
 impl Engine {
     /// Sends a tagged message.
     #[inline(always)]
     pub unsafe fn tag_send(&mut self, to: EndpointId, tag: u64, data: Data, cookie: u64) -> Posted {
+        // SAFETY: the module's contract.
+        unsafe { self.tag_send_with(to, tag, data, SendOptions::default(), cookie) }
+    }
+
+    /// The same with hints.
+    #[inline(always)]
+    pub unsafe fn tag_send_with(
+        &mut self,
+        to: EndpointId,
+        tag: u64,
+        data: Data,
+        options: SendOptions,
+        cookie: u64,
+    ) -> Posted {
         // SAFETY: the module's contract.
         let mut cursor = unsafe { Cursor::new(&self.core.context, data) };
         if let Some(bytes) = cursor.whole() {
@@ -42,7 +56,10 @@ impl Engine {
                 return self.short_sent(to.0, sent, cookie);
             }
         }
-        let send = Outbound::new(tag, None, false);
+        let send = Outbound {
+            is_awaited: options.awaited,
+            ..Outbound::new(tag, None, false)
+        };
         self.post_send(to.0, send, &[], cursor.moved(), cookie)
     }
 

@@ -51,7 +51,10 @@ impl Core {
         first: &[u8],
     ) -> Result<Flow, Status> {
         let endpoint = &mut self.endpoints[from];
-        endpoint.is_owed_reply |= len > first.len() as u64;
+        if len > first.len() as u64 {
+            endpoint.is_owed_reply = true;
+            (self.exchange).balances(len as usize, |it| self.requests.contains(it));
+        }
         let inbound = &mut endpoint.inbound;
         if inbound.left > 0 {
             return Err(Status::Protocol);

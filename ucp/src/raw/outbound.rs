@@ -571,7 +571,7 @@ impl Core {
     /// The transport has taken all of one of a request's messages.
     pub fn message_sent(&mut self, endpoint: Key, key: Key, id: u8, sent: Sent) {
         if wire::id::is_offer(id) {
-            self.expect_invitation(endpoint, key);
+            self.offer_sent(endpoint, key);
         }
         // The peer waits for these, and the caller has no reason to progress again.
         self.unpushed |= sent == Sent::Queued && id == wire::id::DATA;

@@ -42,6 +42,8 @@ pub(super) struct Outbound {
     pub sync: bool,
     /// Whether it goes eagerly whatever its size, and in spite of a throttle.
     pub forced_eager: bool,
+    /// Whether its caller does nothing else until it ends.
+    pub is_awaited: bool,
     /// Whether the peer knows this request, and must be told of a cancel.
     pub announced: bool,
     /// The board slot and serial number of its offer's claim word.

@@ -23,6 +23,8 @@ const RENDEZVOUS_OVERHEAD: f64 = 300e-9;
 const SHARING_GAIN: f64 = 1.8;
 /// Most of a shorter payload leaves within the call if it is eager.
 pub(super) const LEAST_STREAMED: usize = 256 << 10;
+/// Beyond this, one copy is as fast as messages even for data that has just been written.
+const LONGEST_AWAITED: usize = 64 << 10;
 
 const TYPES: usize = MemoryType::ALL.len();
 
@@ -260,6 +262,15 @@ impl Plan {
         match reply != usual && speed().is_some() {
             true => usual,
             false => reply,
+        }
+    }
+
+    /// For a send that its caller waits for while the peer's crosses it. Both cores are busy then, so
+    /// a copy is not shared, and such data has mostly just been written, which suits messages.
+    pub fn awaited_exchange(&self, size: usize) -> Protocol {
+        match self.messages(MemoryType::Host).at(size).protocol {
+            Protocol::Shared(_) if self.is_free && size <= LONGEST_AWAITED => Protocol::Eager,
+            usual => usual,
         }
     }
 
@@ -578,6 +589,22 @@ mod tests {
         assert_eq!(plan.reply(longest, 0.0, || None), Protocol::Shared(0));
         assert_eq!(plan.reply(longest, 0.0, || Some(28e9)), Protocol::Eager);
         assert_eq!(plan.reply(longest, 1.0, || Some(28e9)), Protocol::Shared(0));
+    }
+
+    #[test]
+    fn an_awaited_exchange_stays_eager_for_longer_unless_a_setting_decides() {
+        let chosen = |settings, size| plan(settings).awaited_exchange(size);
+        let longest = LONGEST_AWAITED;
+        assert_eq!(
+            plan(&[]).message(MemoryType::Host, longest, 0.0),
+            Protocol::Shared(0)
+        );
+        assert_eq!(chosen(&[], longest), Protocol::Eager);
+        assert_eq!(chosen(&[], longest + 1), Protocol::Shared(0));
+        assert_eq!(
+            chosen(&[("RNDV_THRESH", "20k")], longest),
+            Protocol::Shared(0)
+        );
     }
 
     #[test]

@@ -16,6 +16,10 @@ use super::select::{LEAST_STREAMED, Protocol};
 use super::wire::{self, id};
 use super::{ActiveFlags, EndpointId, Outcome, Posted, RequestId};
 
+/// An exchange with more peers than this is as well off offered as a reply is, since their rings
+/// outgrow the cache.
+const FEW_PEERS: usize = 8;
+
 impl Outbound {
     pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
         let forced_eager = active.is_some_and(|flags| flags.contains(ActiveFlags::EAGER));
@@ -24,6 +28,7 @@ impl Outbound {
             active,
             sync,
             forced_eager,
+            is_awaited: false,
             announced: false,
             claim: None,
             chunks: 0,
@@ -285,6 +290,7 @@ impl Engine {
         if let Some(endpoint) = self.core.endpoints.get_mut(to) {
             endpoint.is_owed_reply = false;
         }
+        self.core.exchange.age();
         // One that ends at once counts too, or the time of its copy would pass for an absence.
         if matches!(posted, Posted::Pending(_)) || self.core.absence.is_running() {
             self.core.absence.begin(len);
@@ -316,7 +322,7 @@ impl Engine {
         if !header.is_empty() {
             return None;
         }
-        match self.plain_protocol(to, len) {
+        match self.plain_protocol(to, len, send.is_awaited) {
             Protocol::Eager if !send.sync => {}
             Protocol::Shared(lane) if send.active.is_none() && len < LEAST_STREAMED => {
                 return self.offer_at_once(to, send, lane, cursor, cookie);
@@ -401,11 +407,15 @@ impl Engine {
 
     /// For a message in one range of host memory.
     #[inline(always)]
-    fn plain_protocol(&mut self, to: Key, len: usize) -> Protocol {
+    fn plain_protocol(&mut self, to: Key, len: usize, is_awaited: bool) -> Protocol {
         let (endpoint, absence) = (&self.core.endpoints[to], self.core.absence.seconds(len));
+        let is_exchange = self.core.exchange.is_usual();
         match endpoint.is_owed_reply {
-            true => (endpoint.plan).reply(len, absence, || speed_now(&mut self.net, endpoint)),
-            false => endpoint.plan.message(MemoryType::Host, len, absence),
+            _ if is_exchange && is_awaited => endpoint.plan.awaited_exchange(len),
+            true if !is_exchange || self.core.endpoints.len() > FEW_PEERS => {
+                (endpoint.plan).reply(len, absence, || speed_now(&mut self.net, endpoint))
+            }
+            _ => endpoint.plan.message(MemoryType::Host, len, absence),
         }
     }
 
@@ -427,9 +437,9 @@ impl Engine {
             return endpoint.start(key, id::DATA, send.pulled_by, &[&len.to_le_bytes()], len);
         }
         let (word, active, sync) = (send.word, send.active, send.sync);
-        let is_forced_eager = send.forced_eager;
+        let (is_forced_eager, is_awaited) = (send.forced_eager, send.is_awaited);
         let protocol = match cursor.spot() {
-            Some(_) => self.plain_protocol(to, len),
+            Some(_) => self.plain_protocol(to, len, is_awaited),
             None => self.core.endpoints[to].plan.message(memory, len, 0.0),
         };
         let (endpoint, request) = (&mut self.core.endpoints[to], &self.core.requests[key]);

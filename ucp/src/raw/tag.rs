@@ -101,7 +101,11 @@ impl Engine {
             }
             return Posted::Done(outcome);
         }
-        let chosen_offer = posted.is_none() && message.offer().is_some();
+        // An offer that was chosen ends by an event even if the copy is done at once: UCXX loses an
+        // active message whose rendezvous completes within the call. In an exchange, a read would
+        // hold up the sends that are about to follow, and with them every peer.
+        let is_put_off =
+            message.offer().is_some() && (posted.is_none() || core.exchange.is_usual());
         let op = Op::Receive(Receive {
             posted,
             ack: 0,
@@ -110,16 +114,14 @@ impl Engine {
         let key = core
             .requests
             .insert(Request::new(Some(cookie), op, Step::Awaiting, cursor));
-        if chosen_offer {
-            // It ends by an event even if the copy is done at once: UCXX loses an active message
-            // whose rendezvous completes within the call.
+        if is_put_off {
             let joins_a_run = core.requests[key].cursor.memory() == MemoryType::Host;
             core.take(held, key);
             // The next progress call fetches those for host memory together.
-            match joins_a_run {
-                true => self.rouse(),
-                false => self.settle(),
+            if joins_a_run && matches!(core.chores.back(), Some(&Chore::Fetch(it)) if it == held) {
+                core.put_off += 1;
             }
+            self.settle();
             return Posted::Pending(RequestId(key));
         }
         self.launch(key, |engine| engine.core.take(held, key))

@@ -153,6 +153,14 @@ bitflags::bitflags! {
     }
 }
 
+/// Hints about a tagged send. They change only how fast it is.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SendOptions {
+    /// The caller does nothing else until it has completed.
+    pub awaited: bool,
+}
+
 /// Options of a put.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PutOptions {

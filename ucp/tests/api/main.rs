@@ -11,6 +11,7 @@ mod datatypes;
 mod death;
 mod detours;
 mod examples;
+mod exchanges;
 mod fabrics;
 mod flood;
 mod futures;

@@ -1,34 +1,56 @@
-//! Whether an offer that has arrived is half of an exchange.
+//! Whether long messages cross, as they do in a collective.
 //!
 //! A sender that has as much to read is no help with its own payload. Sharing would only add system
 //! calls, and leave half of the payload in the wrong core's cache.
 
 use ucs::slab::Key;
 
+/// For how many long messages a program is taken to go on exchanging. Eager ones cannot be seen to
+/// cross, so some are offered after that many.
+const MEMORY: u8 = 128;
+
 #[derive(Default)]
 pub(in crate::raw) struct Exchange {
     /// The send that was last offered. Once it has ended, the earlier ones are taken to have too.
     latest: Option<Key>,
-    /// What was offered up to then, less what has been read in return.
+    /// What was offered up to then, less what has arrived in return.
     bytes: usize,
+    /// What is left of [`MEMORY`] since messages last crossed.
+    recency: u8,
 }
 
 impl Exchange {
+    /// Whether messages have crossed lately.
+    #[inline(always)]
+    pub fn is_usual(&self) -> bool {
+        self.recency > 0
+    }
+
+    /// Follows every long send.
+    #[inline(always)]
+    pub fn age(&mut self) {
+        self.recency = self.recency.saturating_sub(1);
+    }
+
     pub fn offer(&mut self, send: Key, len: usize, is_pending: impl FnOnce(Key) -> bool) {
         let earlier = self.outstanding(is_pending);
         (self.latest, self.bytes) = (Some(send), earlier.saturating_add(len));
     }
 
-    /// Whether our own offers are worth more than half of this one. They count only once, so one that
-    /// is left waiting does not end all sharing.
+    /// Whether our own offers are worth more than half of a long message that has arrived. They count
+    /// only once, so one that is left waiting does not end all sharing.
     pub fn balances(&mut self, len: usize, is_pending: impl FnOnce(Key) -> bool) -> bool {
         let ours = self.outstanding(is_pending);
         self.bytes = ours.saturating_sub(len);
+        match ours > len / 2 {
+            true => self.recency = MEMORY,
+            false => self.age(),
+        }
         ours > len / 2
     }
 
     fn outstanding(&self, is_pending: impl FnOnce(Key) -> bool) -> usize {
-        match self.latest.is_some_and(is_pending) {
+        match self.bytes > 0 && self.latest.is_some_and(is_pending) {
             true => self.bytes,
             false => 0,
         }
@@ -64,5 +86,18 @@ mod tests {
 
         exchange.offer(sends.insert(()), 1000, |_| true);
         assert!(!exchange.balances(1000, |_| false));
+    }
+
+    #[test]
+    fn a_crossing_is_forgotten_after_traffic_in_either_direction() {
+        let (mut exchange, mut sends) = (Exchange::default(), Slab::new());
+        exchange.offer(sends.insert(()), 1000, |_| true);
+        assert!(!exchange.is_usual() && exchange.balances(1000, |_| true));
+        for _ in 0..MEMORY / 2 {
+            assert!(exchange.is_usual());
+            exchange.age();
+            exchange.balances(1000, |_| true);
+        }
+        assert!(!exchange.is_usual());
     }
 }

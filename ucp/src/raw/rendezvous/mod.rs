@@ -12,6 +12,7 @@
 mod claim;
 mod exchange;
 mod receiver;
+mod run;
 mod sender;
 
 use std::ops::Range;
@@ -21,7 +22,8 @@ use uct::hints::LINE;
 
 pub(super) use self::claim::Claims;
 pub(super) use self::exchange::Exchange;
-pub(super) use self::receiver::{Manner, Offered};
+pub(super) use self::receiver::Offered;
+pub(super) use self::run::Manner;
 use super::direct::PAGE;
 use super::engine::Core;
 use super::request::{Op, Receive, Step};

@@ -9,16 +9,13 @@ use zerocopy::IntoBytes;
 
 use super::claim::{Claim, Taken, bytes_of, has_kept_its_offers};
 use super::page_starts;
+use super::run::Manner;
 use crate::raw::direct::Direction;
 use crate::raw::engine::{Chore, Core, Engine};
 use crate::raw::held::Source;
 use crate::raw::rails::LENT;
 use crate::raw::request::{Op, Request, Step};
 use crate::raw::wire::{self, id};
-
-/// Up to this length, the two ends share a run of offers by whole payloads, which halves their
-/// system calls.
-const LONGEST_WHOLE: u64 = 256 << 10;
 
 /// An offer at its receiver.
 pub(in crate::raw) struct Offered {
@@ -66,52 +63,9 @@ impl Offered {
     }
 }
 
-/// How a receiver goes about its reads of an offer.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::raw) enum Manner {
-    /// It takes a chunk at a time.
-    Chunks,
-    /// The same, but it has the first without asking.
-    HeadStart,
-    /// Whichever end comes first takes all that is left.
-    Whole,
-}
-
 impl Engine {
-    /// Moves an offer that a receive has matched, and those that wait right behind it. The sender
-    /// is invited to all of them first, so that it writes some while we read others.
-    pub(in crate::raw) fn fetch(&mut self, first: Key) {
-        let mut reads = std::mem::take(&mut self.core.reads);
-        let mut next = Some(first);
-        while let Some(held) = next {
-            next = match self
-                .core
-                .chores
-                .pop_front_if(|it| matches!(it, Chore::Fetch(_)))
-            {
-                Some(Chore::Fetch(next)) => Some(next),
-                _ => None,
-            };
-            let wish = match next {
-                Some(next) if self.core.goes_whole(held, next) => Manner::Whole,
-                None if held == first => Manner::HeadStart,
-                _ => Manner::Chunks,
-            };
-            reads.extend(self.arrange(held, wish).map(|manner| (held, manner)));
-        }
-        // Our own halves come first. To take one that the sender was about to write would move its
-        // lines between the cores for nothing.
-        if reads.len() > 1 {
-            reads.retain(|&(held, manner)| !self.read_offer(held, manner, true));
-        }
-        for (held, manner) in reads.drain(..) {
-            self.read_offer(held, manner, false);
-        }
-        self.core.reads = reads;
-    }
-
     /// Settles how an offer moves. Returns how we read it, if that is over a one-sided lane.
-    fn arrange(&mut self, held: Key, wish: Manner) -> Option<Manner> {
+    pub(super) fn arrange(&mut self, held: Key, wish: Manner) -> Option<Manner> {
         let (from, offer, key) = self.core.matched_offer(held)?;
         if offer.transport == LENT
             && self.core.endpoints.contains(from)
@@ -136,9 +90,12 @@ impl Engine {
         };
         let is_trusted = || (endpoint.their_board.as_ref()).is_some_and(has_kept_its_offers);
         let is_pending = |send| self.core.requests.contains(send);
-        let is_exchange = offer.chunks > 1 && self.core.exchange.balances(len, is_pending);
+        let is_balanced = offer.chunks > 1 && self.core.exchange.balances(len, is_pending);
+        let is_exchange = is_balanced && wish != Manner::Relieved;
         let manner = match wish {
+            _ if is_exchange && is_trusted() => Manner::Unaided,
             _ if is_exchange => Manner::Whole,
+            Manner::Relieved => Manner::Whole,
             Manner::HeadStart if offer.chunks < 2 || !is_trusted() => Manner::Chunks,
             granted => granted,
         };
@@ -182,13 +139,15 @@ impl Engine {
         }
         if readable.is_none() {
             self.core.pull(held);
+        } else if manner == Manner::Unaided {
+            self.core.expect_commit(from, &offer);
         }
         readable.map(|_| manner)
     }
 
     /// Reads what the sender has not taken of an offer, or `only_half` of one that has two chunks.
     /// Returns whether our reads are over.
-    fn read_offer(&mut self, held: Key, manner: Manner, only_half: bool) -> bool {
+    pub(super) fn read_offer(&mut self, held: Key, manner: Manner, only_half: bool) -> bool {
         let Some((from, offer, key)) = self.core.matched_offer(held) else {
             return true;
         };
@@ -207,10 +166,12 @@ impl Engine {
         let mut remote_key = std::mem::take(&mut self.core.memory_key);
         self.core.held[held].bytes().clone_into(&mut remote_key);
         let (has_head_start, mut is_halfway) = (manner == Manner::HeadStart, false);
-        let mut head_start = has_head_start.then_some(Taken {
-            chunks: 0..1,
-            is_last: false,
-        });
+        let unasked = match manner {
+            Manner::HeadStart => Some((0..1, false)),
+            Manner::Unaided => Some((0..offer.chunks, true)),
+            _ => None,
+        };
+        let mut unasked = unasked.map(|(chunks, is_last)| Taken { chunks, is_last });
         let count = match manner {
             Manner::Whole => offer.chunks,
             _ => 1,
@@ -220,7 +181,7 @@ impl Engine {
             claim.with(has_head_start).take_front(count)
         };
         while let (Ok(lane), Ok(()), false) = (lane, result, is_halfway)
-            && let Some(taken) = head_start.take().or_else(|| take(&self.core))
+            && let Some(taken) = unasked.take().or_else(|| take(&self.core))
         {
             let range = bytes_of(offer.len as usize, offer.chunks, taken.chunks);
             self.core.expect_read(key, &range);
@@ -265,22 +226,21 @@ impl Core {
         }
     }
 
-    /// An offer's endpoint, its terms, and the receive that has matched it.
-    fn matched_offer(&mut self, held: Key) -> Option<(Key, wire::Offer, Key)> {
-        let (from, offered) = self.offered(held)?;
-        Some((from, offered.offer, offered.taker?))
+    /// Lets the claim word cross during a read that the sender takes no part in.
+    fn expect_commit(&self, from: Key, offer: &wire::Offer) {
+        let board = self.endpoints[from].their_board.as_ref();
+        if let Some(word) = board.and_then(|it| it.theirs().get(usize::from(offer.slot))) {
+            prefetch_for_writing(word.as_ptr().cast());
+        }
     }
 
-    /// Whether one end should copy all of an offer, while the other takes the next. Two cores that
-    /// fill one buffer are better off with a half each.
-    fn goes_whole(&mut self, held: Key, next: Key) -> bool {
-        let [Some((from, offer, key)), Some((next_from, _, next_key))] =
-            [held, next].map(|it| self.matched_offer(it))
-        else {
-            return false;
+    /// An offer's endpoint, its terms, and the receive that has matched it.
+    pub(super) fn matched_offer(&self, held: Key) -> Option<(Key, wire::Offer, Key)> {
+        let message = self.held.get(held)?;
+        let Source::Offered(offered) = &message.source else {
+            return None;
         };
-        let address = |key| self.requests.get(key).and_then(|it| it.cursor.address());
-        offer.len <= LONGEST_WHOLE && from == next_from && address(key) != address(next_key)
+        Some((message.from, offered.offer, offered.taker?))
     }
 
     /// Asks for a matched offer's payload as messages.

@@ -78,7 +78,6 @@ impl Engine {
         }
         if let Protocol::Shared(_) = protocol {
             offer.chunks = len.div_ceil(CHUNK).clamp(2, MAX_CHUNKS) as u32;
-            (self.core.exchange).offer(key, len, |it| self.core.requests.contains(it));
         }
         let claim = address
             .filter(|_| len > 0)
@@ -255,14 +254,19 @@ impl Engine {
 impl Core {
     /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
     /// for the invitation on the pages of that.
-    pub fn expect_invitation(&self, to: Key, key: Key) {
+    pub fn offer_sent(&mut self, to: Key, key: Key) {
         let Request { op, cursor, .. } = &self.requests[key];
-        if let &Op::Send(Outbound {
+        let &Op::Send(Outbound {
             chunks: chunks @ 2..,
             ..
         }) = op
-            && let Some(address) = cursor.address()
+        else {
+            return;
+        };
+        (self.exchange).offer(key, cursor.len(), |it| self.requests.contains(it));
+        if let Some(address) = cursor.address()
             && self.endpoints[to].requests == 1
+            && !self.exchange.is_usual()
         {
             let share = bytes_of(cursor.len(), chunks, chunks - 1..chunks);
             page_starts(address, share, 12).for_each(prefetch);
