@@ -5,7 +5,7 @@ use std::hint::cold_path;
 use std::os::fd::BorrowedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use ucp::raw::{Event, Outcome};
+use ucp::raw::{Engine, Event, Outcome};
 use ucs::Error;
 
 use crate::abi::*;
@@ -63,7 +63,8 @@ impl Worker {
     #[inline(never)]
     fn progress_with_care(&self) -> usize {
         // The backlog may hold lent messages too, so it goes before the engine is polled.
-        let earlier = self.dispatch_all();
+        let earlier = usize::from(self.backlogged.get() || self.engine().has_events());
+        self.dispatch_all();
         if self.lending.get() {
             return earlier;
         }
@@ -88,39 +89,34 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn dispatch_all(&self) -> usize {
-        let mut count = 0;
+    fn dispatch_all(&self) {
         if !self.backlogged.get() {
             // SAFETY: they are the engine's successes.
             let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
-            count = self.engine().take_successes(end);
+            self.engine().take_successes(end);
         }
         loop {
-            count += self.dispatch_successes();
+            self.dispatch_successes();
             if self.backlogged.get() {
                 self.dispatch_backlogged(0);
             } else {
                 let event = self.engine().next_event();
-                let Some(event) = event else { return count };
+                let Some(event) = event else { return };
                 self.dispatch(event);
             }
-            count += 1;
         }
     }
 
-    /// Dispatches the oldest events for as long as they are successes, and returns how many.
+    /// Dispatches the oldest events for as long as they are successes.
     #[inline(never)]
-    fn dispatch_successes(&self) -> usize {
-        let mut count = 0;
+    fn dispatch_successes(&self) {
         // Any callback may have started a backlog, whose events are the older ones.
         while !self.backlogged.get()
             && let Some((cookie, outcome)) = self.next_success()
         {
             // SAFETY: it is the engine's success.
             unsafe { self.succeed(cookie, outcome) };
-            count += 1;
         }
-        count
     }
 
     #[cold]
@@ -136,7 +132,8 @@ impl Worker {
     /// The engine is free again when this returns.
     #[inline(always)]
     fn next_success(&self) -> Option<(u64, Outcome)> {
-        self.engine().next_success()
+        // SAFETY: this only takes from a queue.
+        unsafe { self.if_idle(Engine::next_success) }
     }
 
     /// # Safety
@@ -145,6 +142,7 @@ impl Worker {
     unsafe fn succeed(&self, cookie: u64, outcome: Outcome) {
         // SAFETY: as required above.
         if !unsafe { end_plainly(cookie, outcome, false) } {
+            cold_path();
             self.succeed_with_care(cookie, outcome.word, outcome.len);
         }
     }

@@ -226,7 +226,16 @@ pub fn postpone(
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
     )?;
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
-    let id = post(&mut *worker.idle_engine()?, range, header as u64)?;
+    let id = match role.kind {
+        // SAFETY: this only puts the receive on a list.
+        Kind::TagReceive => unsafe {
+            worker.if_idle(
+                #[inline(always)]
+                |engine| post(engine, range, header as u64),
+            )
+        },
+        _ => post(&mut *worker.idle_engine()?, range, header as u64),
+    }?;
     let mut marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
     // Only a send's description needs its task.
     marks.set(Marks::TASK, role.kind != Kind::TagReceive);

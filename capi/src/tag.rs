@@ -282,7 +282,40 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> Reply {
-    // Without external storage to think of, this needs few registers.
+    // Without external storage or a lone receive to think of, this needs few registers.
+    if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
+        && let Some(posted) = postpone(
+            worker,
+            Kind::TagReceive.into(),
+            (buffer, count),
+            (params, Effort::Glance),
+            #[inline(always)]
+            |engine, range, cookie| {
+                if !engine.awaits_some() {
+                    cold_path();
+                    return None;
+                }
+                // SAFETY: `postpone` passes a range that outlives the operation.
+                unsafe { engine.tag_recv_later(tag, mask, range, cookie) }
+            },
+        )
+    {
+        return posted;
+    }
+    cold_path();
+    receive_first(worker, buffer, count, tag, mask, params)
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn receive_first(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> Reply {
     if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
         && let Some(posted) = receive_later(
             worker,

@@ -124,6 +124,17 @@ impl Worker {
         self.engine.try_borrow_mut().ok()
     }
 
+    /// One use of that which leaves no mark on the cell. Stores are what limits the shortest calls.
+    ///
+    /// # Safety
+    /// `action` must not reach the engine another way, so it may run none of the program's code.
+    #[inline(always)]
+    pub unsafe fn if_idle<T>(&self, action: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        drop(self.engine.try_borrow_mut().ok()?);
+        // SAFETY: nothing has borrowed it, and nothing will until `action` returns.
+        action(unsafe { &mut *self.engine.as_ptr() })
+    }
+
     /// Takes the lock for one use of the engine.
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {

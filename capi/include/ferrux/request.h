@@ -93,8 +93,9 @@ typedef enum {
     UCP_OP_ATTR_FLAG_NO_IMM_CMPL = UCS_BIT(16),
     /* Complete within the call, or else fail with UCS_ERR_NO_RESOURCE. */
     UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = UCS_BIT(18),
-    /* Hints, not needed. */
+    /* A hint that the caller will wait for this tagged send. */
     UCP_OP_ATTR_FLAG_FAST_CMPL  = UCS_BIT(17),
+    /* A hint, not needed. */
     UCP_OP_ATTR_FLAG_MULTI_SEND = UCS_BIT(19)
 } ucp_op_attr_t;
 

@@ -1,6 +1,7 @@
 //! The queue of events for the engine's caller.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use ucs::slab::Key;
 
@@ -157,6 +158,7 @@ impl Events {
     fn pass(&mut self, count: usize) {
         self.next += count;
         if self.is_empty() {
+            cold_path();
             (self.next, self.end) = (0, 0);
         }
     }

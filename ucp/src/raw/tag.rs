@@ -23,13 +23,19 @@ impl Engine {
     /// Shelves a receive, if no message waits.
     #[inline(always)]
     pub(super) fn shelve(&mut self, pattern: Pattern, spot: Spot, cookie: u64) -> Option<Key> {
-        (self.core.shelf).post(pattern, spot, cookie, &mut self.core.order)
+        self.core.shelf.post(pattern, spot, cookie)
     }
 
     /// Whether the receive that was just posted is the only one.
     #[inline(always)]
     pub fn awaits_one(&self) -> bool {
         self.core.shelf.len() == 1
+    }
+
+    /// Whether a receive that is posted now will surely not be the only one.
+    #[inline(always)]
+    pub fn awaits_some(&self) -> bool {
+        !self.core.shelf.is_empty()
     }
 
     /// Hints that the only receive, if there is just one, is about to be waited for. It cannot panic.
@@ -52,7 +58,7 @@ impl Engine {
             core.reopen_shelf();
             return Posted::Done(outcome);
         }
-        let order = core.next_order();
+        let order = core.shelf.next_order();
         if !core.unexpected.is_empty()
             && let Some((held, _)) = core.unexpected.find(pattern, true)
         {
@@ -61,7 +67,7 @@ impl Engine {
         while let Some(spot) = cursor.spot() {
             // This receive has searched the waiting messages.
             core.shelf.set_open(true);
-            if let Some(key) = core.shelf.post(pattern, spot, cookie, &mut core.order) {
+            if let Some(key) = core.shelf.post(pattern, spot, cookie) {
                 core.reopen_shelf();
                 return Posted::Pending(RequestId(key));
             }

@@ -17,7 +17,8 @@ on_every_route!(
     canceled_puts_and_gets_let_go_of_their_buffers,
 );
 between_workers!(requests_time_out_while_the_peer_does_nothing);
-on_routes!([shm = Shm, tcp4 = Tcp4] a_receive_that_loses_its_message_takes_the_next);
+on_routes!([shm = Shm, tcp4 = Tcp4] a_receive_that_loses_its_message_takes_the_next,
+    a_receive_that_loses_its_message_keeps_its_turn);
 on_routes!([cma = Cma] a_send_canceled_after_writing_its_share_is_not_half_received,
     an_offer_that_was_taken_back_unseen_is_never_read);
 
@@ -101,6 +102,29 @@ fn a_receive_that_loses_its_message_takes_the_next(route: Route) {
         assert_same(pair.finish(receive).unwrap().bytes(), &pattern(2, len));
         pair.finish(pair.b.recv(2, vec![0; 1]).start()).unwrap();
         assert_eq!(pair.b.probe(Match::masked(0, 0)).now(), None);
+    }
+}
+
+fn a_receive_that_loses_its_message_keeps_its_turn(route: Route) {
+    let mut rng = Rng::with_seed(route.seed());
+    for _ in 0..30 {
+        let pair = Pair::with(route, &[("RNDV_THRESH", "1k"), ("RNDV_SCHEME", "am")]);
+        // A receive takes the tag 1 and one of its own. The first offer's tag suits only the loser.
+        let post = |bit: u64| pair.b.recv(Match::masked(1, !bit), vec![0; 2000]).start();
+        let mut receives: Vec<_> = (0..rng.usize(..20)).map(|_| post(2)).collect();
+        receives.push(post(4));
+        receives.extend((0..rng.usize(..20)).map(|_| post(2)));
+        let withdrawn = pair.ab.send(1 | 4, pattern(1, 2000)).start();
+        pair.ab.send(0, ()).blocking().unwrap();
+        until(|| (pair.b.progress(), pair.b.probe(0).now().is_some()).1);
+        receives.extend((0..rng.usize(..40)).map(|_| post(2)));
+        withdrawn.cancel();
+        assert_eq!(status(withdrawn.wait()), CANCELED);
+        pair.settle();
+        for (turn, receive) in (0..).zip(receives) {
+            pair.ab.send(1, pattern(turn, 8)).start().detach();
+            assert_same(pair.finish(receive).unwrap().bytes(), &pattern(turn, 8));
+        }
     }
 }
 

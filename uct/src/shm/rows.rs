@@ -39,7 +39,7 @@ impl Rows {
     /// Starts one if the link has room for it.
     pub fn start(&mut self, channels: &mut Slab<Channel>, link: Link) {
         self.end(channels);
-        let row = channels[link].producer.start_row();
+        let row = channels[link].start_row();
         self.open = row.map(|row| (link, row));
     }
 

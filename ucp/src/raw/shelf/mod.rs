@@ -7,6 +7,7 @@
 
 mod index;
 
+use std::hint::cold_path;
 use std::mem;
 
 use ucs::slab::{Key, Slab};
@@ -28,6 +29,7 @@ struct Place {
     pattern: Pattern,
     spot: Spot,
     cookie: u64,
+    /// Its place among all receives, once it is [numbered](Shelf::number).
     order: u64,
     /// The receive's name: a slot that this place has reserved among the requests.
     key: Key,
@@ -75,6 +77,9 @@ pub(super) struct Shelf {
     /// any, the head may be a hole too.
     indexed: usize,
     index: Index,
+    /// The receives with a lower count have their order, and this is the last that was given.
+    numbered: usize,
+    last_order: u64,
     /// The number of places, or 0 while messages may wait, which a new receive must search first.
     open_places: usize,
 }
@@ -116,22 +121,34 @@ impl Shelf {
         self.open_places = if is_open { self.places.len() } else { 0 };
     }
 
-    /// Adds a receive as the next in `order`, if it is open and has room.
+    /// Gives the receives their order. Most end before anything needs it.
+    fn number(&mut self) {
+        for count in self.numbered.max(self.head)..self.tail {
+            let slot = self.slot(count);
+            self.last_order += 1;
+            self.places[slot].order = self.last_order;
+        }
+        self.numbered = self.tail;
+    }
+
+    /// The order of a new receive that does not come here.
+    pub fn next_order(&mut self) -> u64 {
+        self.number();
+        self.last_order += 1;
+        self.last_order
+    }
+
+    /// Adds a receive, if it is open and has room.
     #[inline(always)]
-    pub fn post(
-        &mut self,
-        pattern: Pattern,
-        spot: Spot,
-        cookie: u64,
-        order: &mut u64,
-    ) -> Option<Key> {
+    pub fn post(&mut self, pattern: Pattern, spot: Spot, cookie: u64) -> Option<Key> {
         let (tail, slot) = (self.tail, self.slot(self.tail));
         if self.len() >= self.open_places {
+            cold_path();
             return None;
         }
         let place = self.places.get_mut(slot)?;
-        (self.tail, *order) = (tail + 1, *order + 1);
-        (place.pattern, place.spot, place.cookie, place.order) = (pattern, spot, cookie, *order);
+        self.tail = tail + 1;
+        (place.pattern, place.spot, place.cookie) = (pattern, spot, cookie);
         Some(place.key)
     }
 
@@ -281,6 +298,7 @@ impl Shelf {
     }
 
     fn promote_oldest(&mut self, requests: &mut Slab<Request>) -> Option<(Pattern, Key, u64)> {
+        self.number();
         let is_indexed = self.is_indexed();
         let oldest = self.oldest()?;
         if is_indexed {
@@ -305,6 +323,7 @@ impl Shelf {
         if capacity > MAX_CAPACITY {
             return false;
         }
+        self.number();
         let mut kept = self.head;
         for count in self.head..self.tail {
             let (slot, target) = (self.slot(count), self.slot(kept));
@@ -315,6 +334,7 @@ impl Shelf {
         }
         self.places.rotate_left(self.head % full.max(1));
         (self.head, self.tail, self.indexed) = (0, kept - self.head, 0);
+        self.numbered = self.tail;
         self.index.reset(capacity);
         self.places.resize_with(capacity, || Place {
             pattern: Pattern::new(0, 0),
@@ -384,6 +404,7 @@ impl Core {
         if shelf.oldest()?.pattern.accepts(tag) {
             return Some(shelf.promote_oldest(&mut self.requests)?.1);
         }
+        shelf.number();
         if let Some((_, key, _)) = shelf.end_indexed(tag, 0, |it| it.promote(&mut self.requests)) {
             return Some(key);
         }

@@ -16,7 +16,9 @@ use self::waits::Waits;
 use super::backoff::Backoff;
 use super::distance::Distance;
 use super::doorbell::Doorbell;
-use super::ring::{Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, record_size};
+use super::ring::{
+    Budget, Burst, Consumer, INLINE, LINE, Label, Memory, Producer, Row, record_size,
+};
 use super::segment::{CARGO, Ring, Segment};
 use super::shuttle::Shuttles;
 use crate::hints::prefetch;
@@ -36,6 +38,8 @@ const BATCH: usize = 64;
 const BURST: usize = 32;
 /// This many records with none sent back make a stream.
 const STREAK: usize = 12;
+/// A near writer gets far enough ahead while the program deals with this many records.
+const LEAD: usize = 24;
 /// After this many polls that each found one record, more are likely to wait behind it.
 const UNBROKEN: u8 = 32;
 
@@ -201,6 +205,12 @@ impl Channel {
             _ => {}
         }
         pushed
+    }
+
+    /// Sets aside room for a [row](super::rows), if there is any.
+    pub fn start_row(&mut self) -> Option<Row<Ring>> {
+        let is_near = self.producer.distance.is_near();
+        (self.producer).start_row(is_near && self.is_alone && is_recent_amd())
     }
 
     /// Appends a record without telling the peer, unless there is no room.
@@ -409,7 +419,8 @@ impl Channel {
                 self.return_credit();
             }
             let Some(arrival) = self.arrival() else {
-                if self.streak + records >= STREAK {
+                let is_behind = records >= LEAD && self.producer.distance.is_near();
+                if self.streak + records >= STREAK && !is_behind {
                     self.pauses = self.waits.stream;
                 }
                 break;

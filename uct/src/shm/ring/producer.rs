@@ -162,7 +162,10 @@ impl<M: Memory> Producer<M> {
 
     /// Sets aside the cleared room that needs no decision, if there is any. Until the row is
     /// [ended](Self::end_row), nothing but a quick push may be tried, and that fails.
-    pub fn start_row(&mut self) -> Option<Row<M>>
+    ///
+    /// If it is `roomy`, the ring grows in place of any fetching ahead. That suits a near reader,
+    /// as each request for credit ends a row.
+    pub fn start_row(&mut self, roomy: bool) -> Option<Row<M>>
     where
         M: Clone,
     {
@@ -170,9 +173,10 @@ impl<M: Memory> Producer<M> {
         if places.is_empty() {
             return None;
         }
+        self.is_cramped |= roomy;
         self.limit_after_row = mem::take(&mut self.limit);
         let memory = self.spare.take().unwrap_or_else(|| self.memory.clone());
-        Some(Row::new(memory, places))
+        Some(Row::new(memory, places, !roomy))
     }
 
     /// Goes on behind a row's records, and returns how many those are.

@@ -13,14 +13,19 @@ pub(in crate::shm) struct Row<M> {
     pub(super) memory: M,
     /// In halves of a line, which shows the compiler that every word is aligned.
     free: Range<u16>,
+    moves_lines: bool,
 }
 
 impl<M: Memory> Row<M> {
     /// Records may start in `places`, and every line that follows one must start with a zero.
-    pub(super) fn new(memory: M, places: Range<usize>) -> Self {
+    pub(super) fn new(memory: M, places: Range<usize>, moves_lines: bool) -> Self {
         const { assert!(M::LAST / HALF <= u16::MAX as usize) };
         let free = (places.start / HALF) as u16..(places.end / HALF) as u16;
-        Self { memory, free }
+        Self {
+            memory,
+            free,
+            moves_lines,
+        }
     }
 
     #[inline(always)]
@@ -53,7 +58,7 @@ impl<M: Memory> Row<M> {
         let header = MESSAGE | u64::from(id) << 8 | (len as u64) << 32;
         // Pairs with the loads in `Consumer`.
         memory.store(at, header, Release);
-        if ends_line {
+        if ends_line && self.moves_lines {
             // The reader is behind, and finds its lines sooner there.
             memory.demote(at..at + 1);
             memory.fetch_for_writing(end..end + AHEAD);

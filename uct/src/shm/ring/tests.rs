@@ -112,7 +112,7 @@ impl Rig {
 
     /// Pushes up to `count` messages in a row, while the consumer takes some.
     fn push_row(&mut self, count: usize) {
-        let Some(mut row) = self.producer.start_row() else {
+        let Some(mut row) = self.producer.start_row(count.is_multiple_of(3)) else {
             return;
         };
         let before = self.count;
