@@ -210,8 +210,11 @@ pub fn plain_range(
 
 /// Starts the commonest operations that need a request: those on host memory that `post` leaves
 /// pending. With a glance, it needs no guard but for `post`.
+///
+/// # Safety
+/// `post` must use nothing of the worker but the engine that it gets, and run none of the program's code.
 #[inline(always)]
-pub fn postpone(
+pub unsafe fn postpone(
     worker: &Worker,
     role: Role,
     buffer: (Buffer, usize),
@@ -227,7 +230,7 @@ pub fn postpone(
     )?;
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
     let id = match role.kind {
-        // SAFETY: this only puts the receive on a list.
+        // SAFETY: as required above, and a plain range shows that there is no lock.
         Kind::TagReceive => unsafe {
             worker.if_idle(
                 #[inline(always)]

@@ -61,27 +61,34 @@ fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -
     )
 }
 
+/// Posts a receive that has nothing to match. Unless it `MAY_BE_FIRST`, that takes one that is posted already.
 #[inline(always)]
-fn receive_later(
+fn receive_later<const MAY_BE_FIRST: bool>(
     worker: &Worker,
     buffer: (Buffer, usize),
     (tag, mask): (u64, u64),
     how: (Params, Effort),
 ) -> Option<Reply> {
     let mut is_lone = false;
-    let posted = postpone(
-        worker,
-        Kind::TagReceive.into(),
-        buffer,
-        how,
-        #[inline(always)]
-        |engine, range, cookie| {
-            // SAFETY: `postpone` passes a range that outlives the operation.
-            let id = unsafe { engine.tag_recv_later(tag, mask, range, cookie) }?;
-            is_lone = engine.awaits_one();
-            Some(id)
-        },
-    )?;
+    // SAFETY: this only puts the receive on a list, and `postpone` passes a range that outlives it.
+    let posted = unsafe {
+        postpone(
+            worker,
+            Kind::TagReceive.into(),
+            buffer,
+            how,
+            #[inline(always)]
+            |engine, range, cookie| {
+                if !MAY_BE_FIRST && !engine.awaits_some() {
+                    cold_path();
+                    return None;
+                }
+                let id = engine.tag_recv_later(tag, mask, range, cookie)?;
+                is_lone = MAY_BE_FIRST && engine.awaits_one();
+                Some(id)
+            },
+        )
+    }?;
     Some(if is_lone {
         expect(worker, posted)
     } else {
@@ -257,17 +264,19 @@ extern "C" fn sync_by<const LEAST: usize, const MOST: usize>(
     reply(
         #[inline(always)]
         || {
-            let posted = postpone(
-                ep.worker(),
-                role,
-                (buffer, count),
-                how,
-                #[inline(always)]
-                |engine, range, cookie| {
-                    // SAFETY: `postpone` passes a range of host memory that is readable.
-                    engine.tag_send_sync_at_once(id, tag, unsafe { bytes_of(range) }?, cookie)
-                },
-            );
+            // SAFETY: this only writes to a ring, and `postpone` passes host memory that is readable.
+            let posted = unsafe {
+                postpone(
+                    ep.worker(),
+                    role,
+                    (buffer, count),
+                    how,
+                    #[inline(always)]
+                    |engine, range, cookie| {
+                        engine.tag_send_sync_at_once(id, tag, bytes_of(range)?, cookie)
+                    },
+                )
+            };
             posted.map_or_else(|| send_sync(ep, (buffer, count), tag, params), Ok)
         },
     )
@@ -284,20 +293,11 @@ extern "C" fn ucp_tag_recv_nbx(
 ) -> Reply {
     // Without external storage or a lone receive to think of, this needs few registers.
     if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(posted) = postpone(
+        && let Some(posted) = receive_later::<false>(
             worker,
-            Kind::TagReceive.into(),
             (buffer, count),
+            (tag, mask),
             (params, Effort::Glance),
-            #[inline(always)]
-            |engine, range, cookie| {
-                if !engine.awaits_some() {
-                    cold_path();
-                    return None;
-                }
-                // SAFETY: `postpone` passes a range that outlives the operation.
-                unsafe { engine.tag_recv_later(tag, mask, range, cookie) }
-            },
         )
     {
         return posted;
@@ -317,7 +317,7 @@ extern "C" fn receive_first(
     params: Params,
 ) -> Reply {
     if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(posted) = receive_later(
+        && let Some(posted) = receive_later::<true>(
             worker,
             (buffer, count),
             (tag, mask),
@@ -340,12 +340,12 @@ extern "C" fn receive_with_care(
     mask: u64,
     params: Params,
 ) -> Reply {
-    reply(
-        || match receive_later(worker, (buffer, count), (tag, mask), (params, Effort::Ask)) {
+    reply(|| {
+        match receive_later::<true>(worker, (buffer, count), (tag, mask), (params, Effort::Ask)) {
             Some(posted) => Ok(posted),
             None => receive(worker, (buffer, count), (tag, mask), params),
-        },
-    )
+        }
+    })
 }
 
 /// A `ucp_tag_message_h` is no address, but the bits of the engine's key, which are never zero.

@@ -127,7 +127,8 @@ impl Worker {
     /// One use of that which leaves no mark on the cell. Stores are what limits the shortest calls.
     ///
     /// # Safety
-    /// `action` must not reach the engine another way, so it may run none of the program's code.
+    /// The lock must be held, if there is one. `action` must not reach the engine another way, so it
+    /// may run none of the program's code.
     #[inline(always)]
     pub unsafe fn if_idle<T>(&self, action: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
         drop(self.engine.try_borrow_mut().ok()?);

@@ -325,6 +325,10 @@ impl Engine {
             self.poll_again();
         }
         self.core.relieve();
+        // A deadline must not end a receive whose read has only waited for this call.
+        if self.core.put_off > 0 {
+            self.advance();
+        }
         self.fire_timers();
         self.advance();
         usize::from(self.core.budget != BUDGET)
@@ -426,7 +430,7 @@ impl Engine {
         }
     }
 
-    /// Ends a call that may have left work: does it, and wakes a sleeper that has more.
+    /// Ends a call that may have left work: does what is not put off, and wakes a sleeper that has more.
     #[inline]
     pub(super) fn settle(&mut self) {
         if self.core.chores.len() > self.core.put_off || !self.core.busy.is_empty() {

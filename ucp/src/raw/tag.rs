@@ -110,8 +110,8 @@ impl Engine {
         // An offer that was chosen ends by an event even if the copy is done at once: UCXX loses an
         // active message whose rendezvous completes within the call. In an exchange, a read would
         // hold up the sends that are about to follow, and with them every peer.
-        let is_put_off =
-            message.offer().is_some() && (posted.is_none() || core.exchange.is_usual());
+        let is_put_off = (message.offer())
+            .is_some_and(|(it, _)| posted.is_none() || it.is_shared() && core.exchange.is_usual());
         let op = Op::Receive(Receive {
             posted,
             ack: 0,

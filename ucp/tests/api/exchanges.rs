@@ -10,6 +10,7 @@ once!(
     a_waiting_offer_is_read_only_after_the_sends_that_follow_its_receive,
     a_blocking_send_needs_no_receive_until_the_exchange_is_forgotten,
     a_read_that_was_put_off_survives_its_senders_cancel,
+    a_read_that_was_put_off_comes_before_its_deadline,
     an_all_to_all_delivers_whoever_is_late,
 );
 
@@ -90,6 +91,16 @@ fn a_read_that_was_put_off_survives_its_senders_cancel() {
         .unwrap();
     assert_same(pair.finish(receive).unwrap().bytes(), &pattern(4, LEN));
     answer.cancel();
+}
+
+fn a_read_that_was_put_off_comes_before_its_deadline() {
+    let pair = Pair::with(Route::Cma, XEON);
+    cross(&pair);
+    let send = pair.ab.send(2, pattern(2, LEN)).start();
+    pair.until(|| pair.b.probe(2).now().is_some());
+    let receive = pair.b.recv(2, vec![0; LEN]).timeout(Duration::ZERO).start();
+    let got = receive.wait().unwrap();
+    assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
 }
 
 fn an_all_to_all_delivers_whoever_is_late() {

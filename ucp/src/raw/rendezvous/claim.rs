@@ -84,8 +84,9 @@ impl Claims {
 
 /// Whether the peer has yet to take an offer back. Until it does, a receiver may start to read
 /// without a look at the claim word, which would take the word from the sender just as that needs it.
-pub(super) fn has_kept_its_offers(board: &Board) -> bool {
-    (board.theirs().first()).is_some_and(|word| word.load(Ordering::Relaxed) == 0)
+pub(super) fn has_kept_its_offers(board: &Option<Board>) -> bool {
+    (board.as_ref().and_then(|it| it.theirs().first()))
+        .is_some_and(|word| word.load(Ordering::Relaxed) == 0)
 }
 
 /// One offer's view of its word.

@@ -47,6 +47,11 @@ fn page_starts(
 }
 
 impl wire::Offer {
+    /// Whether both ends' cores may copy it.
+    pub(super) fn is_shared(&self) -> bool {
+        self.chunks > 1
+    }
+
     /// The slot and the serial number of its claim word.
     fn claim(&self) -> Option<(u16, u32)> {
         (self.serial != 0).then_some((self.slot, self.serial))

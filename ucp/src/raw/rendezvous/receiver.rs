@@ -88,15 +88,14 @@ impl Engine {
             self.core.pull(held);
             return None;
         };
-        let is_trusted = || (endpoint.their_board.as_ref()).is_some_and(has_kept_its_offers);
+        let is_trusted = || has_kept_its_offers(&endpoint.their_board);
         let is_pending = |send| self.core.requests.contains(send);
-        let is_balanced = offer.chunks > 1 && self.core.exchange.balances(len, is_pending);
+        let is_balanced = offer.is_shared() && self.core.exchange.balances(len, is_pending);
         let is_exchange = is_balanced && wish != Manner::Relieved;
         let manner = match wish {
-            _ if is_exchange && is_trusted() => Manner::Unaided,
-            _ if is_exchange => Manner::Whole,
+            _ if is_exchange => Manner::Unaided,
             Manner::Relieved => Manner::Whole,
-            Manner::HeadStart if offer.chunks < 2 || !is_trusted() => Manner::Chunks,
+            Manner::HeadStart if !offer.is_shared() || !is_trusted() => Manner::Chunks,
             granted => granted,
         };
         let ours = cursor.memory();
@@ -105,7 +104,7 @@ impl Engine {
         let defers = readable.is_some_and(|lane| self.defers_to_peer(from, lane, held, local));
         // The sender can write device memory that we could fill only through the host.
         let writable = match readable {
-            Some(lane) => (defers || offer.chunks > 1 && !is_exchange).then_some(lane),
+            Some(lane) => (defers || offer.is_shared() && !is_exchange).then_some(lane),
             None if ours != MemoryType::Host => self.core.endpoints[from]
                 .plan
                 .accesses(theirs, ours)
@@ -168,12 +167,14 @@ impl Engine {
         let (has_head_start, mut is_halfway) = (manner == Manner::HeadStart, false);
         let unasked = match manner {
             Manner::HeadStart => Some((0..1, false)),
-            Manner::Unaided => Some((0..offer.chunks, true)),
+            Manner::Unaided if has_kept_its_offers(&self.core.endpoints[from].their_board) => {
+                Some((0..offer.chunks, true))
+            }
             _ => None,
         };
         let mut unasked = unasked.map(|(chunks, is_last)| Taken { chunks, is_last });
         let count = match manner {
-            Manner::Whole => offer.chunks,
+            Manner::Whole | Manner::Unaided => offer.chunks,
             _ => 1,
         };
         let take = |core: &Core| {

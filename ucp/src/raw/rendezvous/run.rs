@@ -19,7 +19,7 @@ pub(in crate::raw) enum Manner {
     Whole,
     /// The same among several senders. Even one that has as much to read may finish long before us.
     Relieved,
-    /// It reads all without asking, as the sender was not invited.
+    /// It reads all, as the sender was not invited, and need not ask one that has kept its offers.
     Unaided,
 }
 
