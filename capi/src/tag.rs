@@ -61,7 +61,7 @@ fn send_sync(ep: &Endpoint, buffer: (Buffer, usize), tag: u64, params: Params) -
     )
 }
 
-/// Posts a receive that has nothing to match. Unless it `MAY_BE_FIRST`, that takes one that is posted already.
+/// Posts a receive that has nothing to match. Unless it `MAY_BE_FIRST`, another must be posted already.
 #[inline(always)]
 fn receive_later<const MAY_BE_FIRST: bool>(
     worker: &Worker,
@@ -291,19 +291,7 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> Reply {
-    // Without external storage or a lone receive to think of, this needs few registers.
-    if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(posted) = receive_later::<false>(
-            worker,
-            (buffer, count),
-            (tag, mask),
-            (params, Effort::Glance),
-        )
-    {
-        return posted;
-    }
-    cold_path();
-    receive_first(worker, buffer, count, tag, mask, params)
+    receive_at_a_glance::<false>(worker, (buffer, count), (tag, mask), params)
 }
 
 /// With the caller's convention, so that the call is a jump.
@@ -316,18 +304,30 @@ extern "C" fn receive_first(
     mask: u64,
     params: Params,
 ) -> Reply {
+    receive_at_a_glance::<true>(worker, (buffer, count), (tag, mask), params)
+}
+
+/// Without external storage or a lone receive to think of, this needs few registers.
+#[inline(always)]
+fn receive_at_a_glance<const MAY_BE_FIRST: bool>(
+    worker: &Worker,
+    (buffer, count): (Buffer, usize),
+    (tag, mask): (u64, u64),
+    params: Params,
+) -> Reply {
+    let how = (params, Effort::Glance);
     if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(posted) = receive_later::<true>(
-            worker,
-            (buffer, count),
-            (tag, mask),
-            (params, Effort::Glance),
-        )
+        && let Some(posted) =
+            receive_later::<MAY_BE_FIRST>(worker, (buffer, count), (tag, mask), how)
     {
         return posted;
     }
     cold_path();
-    receive_with_care(worker, buffer, count, tag, mask, params)
+    let receive = match MAY_BE_FIRST {
+        false => receive_first,
+        true => receive_with_care,
+    };
+    receive(worker, buffer, count, tag, mask, params)
 }
 
 /// With the caller's convention, so that the call is a jump.

@@ -471,11 +471,11 @@ impl Engine {
         self.core.events.pop_lent()
     }
 
-    /// Takes the oldest events for as long as they are successes that `take` accepts, and returns
-    /// how many. As the engine stays borrowed, that is cheaper than one at a time.
+    /// Takes the oldest events for as long as they are successes that `take` accepts.
+    /// As the engine stays borrowed, that is cheaper than one at a time.
     #[inline(always)]
-    pub fn take_successes(&mut self, take: impl FnMut(u64, Outcome) -> bool) -> usize {
-        self.core.events.take_successes(take)
+    pub fn take_successes(&mut self, take: impl FnMut(u64, Outcome) -> bool) {
+        self.core.events.take_successes(take);
     }
 
     /// Whether events wait.

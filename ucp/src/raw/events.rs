@@ -203,17 +203,15 @@ impl Events {
         Some(message)
     }
 
-    /// Removes the oldest events for as long as they are successes that `take` accepts, and
-    /// returns how many.
+    /// Removes the oldest events for as long as they are successes that `take` accepts.
     #[inline(always)]
-    pub fn take_successes(&mut self, mut take: impl FnMut(u64, Outcome) -> bool) -> usize {
+    pub fn take_successes(&mut self, mut take: impl FnMut(u64, Outcome) -> bool) {
         let is_taken = |entry: &&Entry| entry.success().is_some_and(|it| take(it.0, it.1));
         let count = (self.entries[self.next..self.end]
             .iter()
             .take_while(is_taken))
         .count();
         self.pass(count);
-        count
     }
 
     /// Drops the events that `keep` refuses. It sees all but successes and lent messages.

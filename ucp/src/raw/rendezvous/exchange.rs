@@ -42,11 +42,12 @@ impl Exchange {
     pub fn balances(&mut self, len: usize, is_pending: impl FnOnce(Key) -> bool) -> bool {
         let ours = self.outstanding(is_pending);
         self.bytes = ours.saturating_sub(len);
-        match ours > len / 2 {
+        let is_balanced = ours > len / 2;
+        match is_balanced {
             true => self.recency = MEMORY,
             false => self.age(),
         }
-        ours > len / 2
+        is_balanced
     }
 
     fn outstanding(&self, is_pending: impl FnOnce(Key) -> bool) -> usize {

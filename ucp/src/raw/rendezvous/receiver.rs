@@ -165,14 +165,14 @@ impl Engine {
         let mut remote_key = std::mem::take(&mut self.core.memory_key);
         self.core.held[held].bytes().clone_into(&mut remote_key);
         let (has_head_start, mut is_halfway) = (manner == Manner::HeadStart, false);
-        let unasked = match manner {
-            Manner::HeadStart => Some((0..1, false)),
+        let taken = |chunks, is_last| Some(Taken { chunks, is_last });
+        let mut unasked = match manner {
+            Manner::HeadStart => taken(0..1, false),
             Manner::Unaided if has_kept_its_offers(&self.core.endpoints[from].their_board) => {
-                Some((0..offer.chunks, true))
+                taken(0..offer.chunks, true)
             }
             _ => None,
         };
-        let mut unasked = unasked.map(|(chunks, is_last)| Taken { chunks, is_last });
         let count = match manner {
             Manner::Whole | Manner::Unaided => offer.chunks,
             _ => 1,

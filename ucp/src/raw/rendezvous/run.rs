@@ -28,12 +28,6 @@ impl Engine {
     /// is invited to all of them first, so that it writes some while we read others.
     pub(in crate::raw) fn fetch(&mut self, first: Key) {
         let is_fetch = |chore: &mut Chore| matches!(chore, Chore::Fetch(_));
-        if !self.core.chores.front_mut().is_some_and(is_fetch) {
-            if let Some(manner) = self.arrange(first, Manner::HeadStart) {
-                self.read_offer(first, manner, false);
-            }
-            return;
-        }
         let mut run = std::mem::take(&mut self.core.reads);
         run.push((first, Manner::Chunks));
         while let Some(Chore::Fetch(next)) = self.core.chores.pop_front_if(is_fetch) {
@@ -56,6 +50,10 @@ impl Engine {
 impl Core {
     /// Orders a run, and says how we would like to read each offer in it.
     fn plan_run(&self, run: &mut [(Key, Manner)], worker: u64) {
+        if let [(_, wish)] = run {
+            *wish = Manner::HeadStart;
+            return;
+        }
         let sender = |held| self.endpoints.get(self.held.get(held)?.from)?.peer.as_ref();
         let turn = |&(held, _): &(Key, Manner)| Some(sender(held)?.worker.wrapping_sub(worker));
         let is_collective = self.exchange.is_usual();

@@ -252,8 +252,8 @@ impl Engine {
 }
 
 impl Core {
-    /// Follows an offer. If the sender has no other work and will copy a share, it spends the wait
-    /// for the invitation on the pages of that.
+    /// Counts a shared copy's offer towards an exchange. A sender that has no other work spends the wait
+    /// for the invitation on the pages of its share.
     pub fn offer_sent(&mut self, to: Key, key: Key) {
         let Request { op, cursor, .. } = &self.requests[key];
         let &Op::Send(Outbound {
