@@ -410,12 +410,14 @@ impl Engine {
     fn plain_protocol(&mut self, to: Key, len: usize, is_awaited: bool) -> Protocol {
         let (endpoint, absence) = (&self.core.endpoints[to], self.core.absence.seconds(len));
         let is_exchange = self.core.exchange.is_usual();
-        match endpoint.is_owed_reply {
-            _ if is_exchange && is_awaited => endpoint.plan.awaited_exchange(len),
-            true if !is_exchange || self.core.endpoints.len() > FEW_PEERS => {
-                (endpoint.plan).reply(len, absence, || speed_now(&mut self.net, endpoint))
-            }
-            _ => endpoint.plan.message(MemoryType::Host, len, absence),
+        let is_like_a_reply = match is_exchange {
+            true if is_awaited => return endpoint.plan.awaited_exchange(len),
+            true => self.core.endpoints.len() > FEW_PEERS,
+            false => endpoint.is_owed_reply,
+        };
+        match is_like_a_reply {
+            true => (endpoint.plan).reply(len, absence, || speed_now(&mut self.net, endpoint)),
+            false => endpoint.plan.message(MemoryType::Host, len, absence),
         }
     }
 
