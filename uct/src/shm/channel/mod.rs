@@ -1,6 +1,7 @@
 //! One end of a link: what it sends and receives by its two rings and its shuttles.
 
 mod attention;
+mod run;
 mod waits;
 
 use std::hint::cold_path;
@@ -370,6 +371,7 @@ impl Channel {
             && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
         {
             cold_path();
+            self.waits.run.keep(if in_a_row { self.streak } else { 0 });
             return self.receive_many(first, company, sink, lending);
         }
         self.unbroken = if in_a_row {
@@ -422,12 +424,14 @@ impl Channel {
                 let is_behind = records >= LEAD && self.producer.distance.is_near();
                 if self.streak + records >= STREAK && !is_behind {
                     self.pauses = self.waits.stream;
+                    self.waits.run.caught_up(Instant::now);
                 }
                 break;
             };
             next = arrival;
         }
         self.streak += records;
+        self.waits.run.extend(records);
         // Two may be just an acknowledgement and an answer.
         self.is_in_bulk = records > 2 || self.waits.is_yielding;
         self.unbroken = if self.is_in_bulk { UNBROKEN } else { 0 };

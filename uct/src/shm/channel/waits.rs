@@ -2,8 +2,9 @@
 
 use std::hint::spin_loop;
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::run::Run;
 use super::{Arrival, Channel, STREAK};
 use crate::processor::{Family, pauses_in};
 use crate::shm::backoff::Backoff;
@@ -28,6 +29,7 @@ pub(super) struct Waits {
     /// Between a send by a shuttle and the first look for its answer.
     pub answer: u8,
     pub stream: u8,
+    pub run: Run,
     /// A [head start](Channel::give_head_start) for a far writer and a near one. It lasts for a few
     /// sends, and any longer leaves a window of them idle.
     head_start: [u8; 2],
@@ -57,6 +59,7 @@ impl Waits {
                 Family::Zen5 => 45,
             }),
             stream: pauses_in(STREAM_DELAY),
+            run: Run::default(),
             head_start: match family {
                 Family::Zen5 => [90, 45].map(pauses),
                 _ => [pauses_in(STREAM_DELAY); 2],
@@ -95,7 +98,13 @@ impl Channel {
     pub fn hold_off(&mut self) {
         let pauses = mem::take(&mut self.pauses);
         if mem::take(&mut self.waits.is_yielding) || self.streak >= STREAK {
-            return (0..pauses).for_each(|_| spin_loop());
+            (0..pauses).for_each(|_| spin_loop());
+            if let Some(end) = self.waits.run.end_of_wait() {
+                while Instant::now() < end {
+                    spin_loop();
+                }
+            }
+            return;
         }
         // A stream that this end has answered is over.
         if pauses > self.waits.answer {
