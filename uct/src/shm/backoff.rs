@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-/// After this many misses in a row, one chance in 256 is still taken.
+/// However many miss, one chance in this many is still taken. It is a prime, or every try could fall
+/// on the one place in a program's window where the short cut never pays.
+const LONGEST_PERIOD: u16 = 251;
 const MOST_MISSES: u8 = 8;
 
 /// Each miss in a row doubles the chances that are let pass.
@@ -30,7 +32,7 @@ impl Backoff {
     }
 
     pub fn miss(&mut self) {
-        self.passes = ((1u16 << self.misses) - 1) as u8;
+        self.passes = (LONGEST_PERIOD.min(1 << self.misses) - 1) as u8;
         self.misses = MOST_MISSES.min(self.misses + 1);
     }
 }
@@ -54,5 +56,13 @@ mod tests {
         backoff.hit();
         backoff.miss();
         assert!(backoff.is_due());
+    }
+
+    #[test]
+    fn a_try_that_misses_at_one_place_in_a_window_next_falls_on_another() {
+        let mut backoff = Backoff::default();
+        (0..100).for_each(|_| backoff.miss());
+        let period = (1..).find(|_| backoff.is_due()).unwrap();
+        assert!((2..period).all(|window| period % window != 0));
     }
 }
