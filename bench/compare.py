@@ -136,7 +136,7 @@ def describe(times: dict[str, list[float]]) -> str:
 def has_skeleton(options: argparse.Namespace) -> bool:
     is_ping_pong = options.t == ["latency"]
     if options.x == "tcp":
-        return bool(options.mode == "ucp" and is_ping_pong and options.s == [8])
+        return bool(options.mode == "ucp" and is_ping_pong)
     fits = {
         "ucp": is_ping_pong or max(options.s) <= (4096 if options.ranks == 2 else 8),
         # In between, an all-to-all packs more blocks together than a slot holds.
@@ -183,7 +183,7 @@ def parse() -> argparse.Namespace:
     if options.skeleton and not has_skeleton(options):
         parser.error(
             "--skeleton needs the mode ucp with -s 8 (up to 4k on two ranks, any with -t latency), "
-            "or mpi with up to 16 ranks and sizes of 8 or from 64k; on tcp, only ucp -t latency -s 8"
+            "or mpi with up to 16 ranks and sizes of 8 or from 64k; on tcp, only ucp -t latency"
         )
     return options
 

@@ -1,4 +1,4 @@
-/* The least that can stand behind `on_ucp.c`'s calls on TCP: a ping-pong of 8 bytes, with no header.
+/* The least that can stand behind `on_ucp.c`'s calls on TCP: a ping-pong, with no header.
  *
  * A send is one system call, and a receive spins on another. It must be preloaded, so that the two
  * ranks inherit its connection. */
@@ -16,7 +16,8 @@ static int ends[2];
 static uint64_t nothing;
 static struct {
     ucs_status_t status;
-    void *buffer;
+    char *next;
+    size_t left;
 } receive;
 
 __attribute__((constructor)) static void connect_ends(void)
@@ -38,7 +39,8 @@ __attribute__((constructor)) static void connect_ends(void)
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h, const void *buffer, size_t size, ucp_tag_t,
                                   const ucp_request_param_t *)
 {
-    if (send(ends[rank], size ? buffer : &nothing, sizeof nothing, 0) != sizeof nothing)
+    ssize_t length = size ? size : sizeof nothing;
+    if (send(ends[rank], size ? buffer : &nothing, length, 0) != length)
         abort();
     return NULL;
 }
@@ -47,15 +49,20 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h, void *buffer, size_t size, ucp_t
                                   const ucp_request_param_t *)
 {
     receive.status = UCS_INPROGRESS;
-    receive.buffer = size ? buffer : &nothing;
+    receive.next = size ? buffer : &nothing;
+    receive.left = size ? size : sizeof nothing;
     return &receive;
 }
 
 unsigned ucp_worker_progress(ucp_worker_h)
 {
-    if (receive.status == UCS_OK || recv(ends[rank], receive.buffer, sizeof nothing, MSG_DONTWAIT) < 0)
+    ssize_t count = receive.left ? recv(ends[rank], receive.next, receive.left, MSG_DONTWAIT) : 0;
+    if (count <= 0)
         return 0;
-    receive.status = UCS_OK;
+    receive.next += count;
+    receive.left -= count;
+    if (receive.left == 0)
+        receive.status = UCS_OK;
     return 1;
 }
 
