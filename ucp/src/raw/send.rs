@@ -16,10 +16,6 @@ use super::select::{LEAST_STREAMED, Protocol};
 use super::wire::{self, id};
 use super::{ActiveFlags, EndpointId, Outcome, Posted, RequestId};
 
-/// An exchange with more peers than this is as well off offered as a reply is, since their rings
-/// outgrow the cache.
-const FEW_PEERS: usize = 8;
-
 impl Outbound {
     pub fn new(word: u64, active: Option<ActiveFlags>, sync: bool) -> Self {
         let forced_eager = active.is_some_and(|flags| flags.contains(ActiveFlags::EAGER));
@@ -412,7 +408,8 @@ impl Engine {
         let is_exchange = self.core.exchange.is_usual();
         let is_like_a_reply = match is_exchange {
             true if is_awaited => return endpoint.plan.awaited_exchange(len),
-            true => self.core.endpoints.len() > FEW_PEERS,
+            // The rings of so many peers outgrow the cache.
+            true => self.core.exchange.is_wide(self.core.endpoints.len()),
             false => endpoint.is_owed_reply,
         };
         match is_like_a_reply {

@@ -12,6 +12,7 @@ once!(
     a_read_that_was_put_off_survives_its_senders_cancel,
     a_read_that_was_put_off_comes_before_its_deadline,
     an_all_to_all_delivers_whoever_is_late,
+    so_does_one_among_many_peers,
 );
 
 /// Offered on any processor, with the costs below.
@@ -104,12 +105,19 @@ fn a_read_that_was_put_off_comes_before_its_deadline() {
 }
 
 fn an_all_to_all_delivers_whoever_is_late() {
-    const RANKS: usize = 5;
+    all_to_all::<5>(40);
+}
+
+fn so_does_one_among_many_peers() {
+    all_to_all::<10>(8);
+}
+
+fn all_to_all<const RANKS: usize>(rounds: usize) {
     let workers = [(); RANKS].map(|()| Worker::new(&Route::Cma.context(XEON)).unwrap());
     let endpoints = (workers.each_ref())
         .map(|from| (workers.each_ref()).map(|to| from.connect(&to.address()).unwrap()));
     let mut rng = fastrand::Rng::with_seed(1);
-    for round in 0..40 {
+    for round in 0..rounds {
         let len = rng.usize(..) % [LEN, 400_000, 2_500_000][round % 3] + 1;
         let message = |from, to| pattern((round * 100 + from * 10 + to) as u64, len);
         let mut order: Vec<_> = (0..RANKS).collect();

@@ -8,6 +8,7 @@ use ucs::slab::Key;
 /// For how many long messages a program is taken to go on exchanging. Eager ones cannot be seen to
 /// cross, so some are offered after that many.
 const MEMORY: u8 = 128;
+const FEW_PEERS: usize = 8;
 
 #[derive(Default)]
 pub(in crate::raw) struct Exchange {
@@ -24,6 +25,12 @@ impl Exchange {
     #[inline(always)]
     pub fn is_usual(&self) -> bool {
         self.recency > 0
+    }
+
+    /// Whether they have, among many peers. Those have much to read, whatever we still offer them.
+    #[inline(always)]
+    pub fn is_wide(&self, peers: usize) -> bool {
+        self.is_usual() && peers > FEW_PEERS
     }
 
     /// Follows every long send.
@@ -87,6 +94,15 @@ mod tests {
 
         exchange.offer(sends.insert(()), 1000, |_| true);
         assert!(!exchange.balances(1000, |_| false));
+    }
+
+    #[test]
+    fn only_a_crossing_among_many_peers_is_wide() {
+        let (mut exchange, mut sends) = (Exchange::default(), Slab::new());
+        assert!(!exchange.is_wide(100));
+        exchange.offer(sends.insert(()), 1000, |_| true);
+        exchange.balances(1000, |_| true);
+        assert_eq!([8, 9].map(|peers| exchange.is_wide(peers)), [false, true]);
     }
 
     #[test]

@@ -73,6 +73,7 @@ impl Engine {
         {
             return None;
         }
+        let peers = self.core.endpoints.len();
         let endpoint = self.core.endpoints.get_mut(from)?;
         if endpoint.their_board.is_none() {
             let route = endpoint.spare.or(endpoint.route);
@@ -90,11 +91,11 @@ impl Engine {
         };
         let is_trusted = || has_kept_its_offers(&endpoint.their_board);
         let is_pending = |send| self.core.requests.contains(send);
-        let is_balanced = offer.is_shared() && self.core.exchange.balances(len, is_pending);
-        let is_exchange = is_balanced && wish != Manner::Relieved;
+        let exchange = &mut self.core.exchange;
+        let is_exchange =
+            offer.is_shared() && (exchange.balances(len, is_pending) || exchange.is_wide(peers));
         let manner = match wish {
             _ if is_exchange => Manner::Unaided,
-            Manner::Relieved => Manner::Whole,
             Manner::HeadStart if !offer.is_shared() || !is_trusted() => Manner::Chunks,
             granted => granted,
         };

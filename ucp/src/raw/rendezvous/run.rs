@@ -17,8 +17,6 @@ pub(in crate::raw) enum Manner {
     HeadStart,
     /// Whichever end comes first takes all that is left.
     Whole,
-    /// The same among several senders. Even one that has as much to read may finish long before us.
-    Relieved,
     /// It reads all, as the sender was not invited, and need not ask one that has kept its offers.
     Unaided,
 }
@@ -56,9 +54,8 @@ impl Core {
         }
         let sender = |held| self.endpoints.get(self.held.get(held)?.from)?.peer.as_ref();
         let turn = |&(held, _): &(Key, Manner)| Some(sender(held)?.worker.wrapping_sub(worker));
-        let is_collective = self.exchange.is_usual();
         // The kernel holds up readers of one process, so each starts at the next one after itself.
-        if is_collective {
+        if self.exchange.is_usual() {
             run.sort_by_key(turn);
         }
         for at in 1..run.len() {
@@ -69,12 +66,10 @@ impl Core {
             };
             // Two cores that fill one buffer are better off with a half each.
             let address = |key| self.requests.get(key).and_then(|it| it.cursor.address());
-            run[at - 1].1 = match from == next_from {
-                _ if address(key) == address(next_key) => Manner::Chunks,
-                true if offer.len <= LONGEST_WHOLE => Manner::Whole,
-                false if is_collective => Manner::Relieved,
-                _ => Manner::Chunks,
-            };
+            if from == next_from && offer.len <= LONGEST_WHOLE && address(key) != address(next_key)
+            {
+                run[at - 1].1 = Manner::Whole;
+            }
         }
     }
 }
