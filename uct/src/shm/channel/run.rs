@@ -2,14 +2,15 @@
 //!
 //! Each time that it does, its processor reads ahead into the writer's next lines, and the writer
 //! stalls for several crossings. So the wait grows with the stream, of which it stays a small share.
-//! It ends at a set time, and so costs nothing to a program that is busy between its polls.
+//! It ends at a set time, and so adds nothing for a program that is busy between its polls.
 
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// The wait grows by a step with every so many records, up to the most steps.
-const STEP: Duration = Duration::from_nanos(250);
+use super::waits::STREAM_DELAY;
+
+/// The wait grows by the usual one with every so many records, up to the most steps.
 const RECORDS: usize = 128;
 const MOST_STEPS: usize = 8;
 
@@ -32,11 +33,11 @@ impl Run {
         self.records += records;
     }
 
-    /// Follows a poll that has emptied the ring. The usual wait is as long as the first step.
+    /// Follows a poll that has emptied the ring. The first step is the usual wait itself.
     #[inline(always)]
     pub fn caught_up(&mut self, now: impl FnOnce() -> Instant) {
         let steps = MOST_STEPS.min(self.records / RECORDS) as u32;
-        self.wait_until = (steps > 1).then(|| now() + steps * STEP);
+        self.wait_until = (steps > 1).then(|| now() + steps * STREAM_DELAY);
     }
 
     /// The time before which the next poll does not look, if there is one.

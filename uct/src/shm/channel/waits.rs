@@ -15,7 +15,7 @@ const CLAIM_GAP: Duration = Duration::from_nanos(80);
 const CLAIMS: usize = 4;
 /// The wait after catching up with a stream. A reader on the writer's heels takes every line away
 /// while it is being written; this lets the writer get a few lines ahead.
-const STREAM_DELAY: Duration = Duration::from_nanos(250);
+pub(super) const STREAM_DELAY: Duration = Duration::from_nanos(250);
 /// A far writer and a near one get a head start for messages shorter than this. The writer of longer
 /// ones gains less from it than the reader loses.
 const HEAD_START_BELOW: [usize; 2] = [600, 2100];
