@@ -1,6 +1,8 @@
 //! `ucp_request_param_t`: the options of one operation.
 
+use std::hint::select_unpredictable;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use ucp::raw::{MemoryType, SendOptions};
@@ -40,7 +42,6 @@ impl Params<'_> {
     optional_fields! {
         request: Opaque = UCP_OP_ATTR_FIELD_REQUEST,
         cb: Option<Completion> = UCP_OP_ATTR_FIELD_CALLBACK,
-        user_data: Opaque = UCP_OP_ATTR_FIELD_USER_DATA,
         datatype: u64 = UCP_OP_ATTR_FIELD_DATATYPE,
         flags: u32 = UCP_OP_ATTR_FIELD_FLAGS,
         reply_buffer: usize = UCP_OP_ATTR_FIELD_REPLY_BUFFER,
@@ -62,7 +63,16 @@ impl Params<'_> {
     /// The callback, and its argument.
     #[inline(always)]
     pub fn callback(self) -> Option<Call> {
-        Some((self.cb()??, self.user_data().unwrap_or_default()))
+        let callback = self.cb()??;
+        // SAFETY: every version of the options has this field. Its value counts only if the mask says so.
+        let user_data = unsafe {
+            let given = (&raw const (*self.0).user_data)
+                .cast::<MaybeUninit<Opaque>>()
+                .read();
+            let is_given = self.has(UCP_OP_ATTR_FIELD_USER_DATA);
+            select_unpredictable(is_given, given, MaybeUninit::zeroed()).assume_init()
+        };
+        Some((callback, user_data))
     }
 
     #[inline(always)]

@@ -94,6 +94,7 @@ impl Worker {
             // SAFETY: they are the engine's successes.
             let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
             self.engine().take_successes(end);
+            self.dispatch_tagged_calls();
         }
         loop {
             self.dispatch_successes();
@@ -110,12 +111,29 @@ impl Worker {
     /// Dispatches the oldest events for as long as they are successes.
     #[inline(never)]
     fn dispatch_successes(&self) {
+        drop(self.engine());
         // Any callback may have started a backlog, whose events are the older ones.
         while !self.backlogged.get()
-            && let Some((cookie, outcome)) = self.next_success()
+            // SAFETY: the engine was idle, and callbacks leave it so. This only takes from a queue.
+            && let Some((cookie, outcome)) = unsafe { self.while_idle(Engine::next_success) }
         {
             // SAFETY: it is the engine's success.
             unsafe { self.succeed(cookie, outcome) };
+        }
+    }
+
+    /// The same, in fewer steps, for as long as they are [tagged calls](Request::is_tagged_call).
+    #[inline(never)]
+    fn dispatch_tagged_calls(&self) {
+        // SAFETY: every other cookie is a pending request.
+        let is_one = |cookie| !sgl::is_part(cookie) && unsafe { Request::is_tagged_call(cookie) };
+        drop(self.engine());
+        while !self.backlogged.get()
+            // SAFETY: the engine was idle, and callbacks leave it so. This only takes from a queue.
+            && let Some((cookie, outcome)) = unsafe { self.while_idle(|it| it.next_success_if(is_one)) }
+        {
+            // SAFETY: it is the engine's success, and of that sort.
+            unsafe { Request::complete_tagged_call(cookie, outcome) };
         }
     }
 
@@ -127,13 +145,6 @@ impl Worker {
         if let Some(event) = event {
             self.dispatch(event);
         }
-    }
-
-    /// The engine is free again when this returns.
-    #[inline(always)]
-    fn next_success(&self) -> Option<(u64, Outcome)> {
-        // SAFETY: this only takes from a queue.
-        unsafe { self.if_idle(Engine::next_success) }
     }
 
     /// # Safety

@@ -154,7 +154,7 @@ impl Task {
 
 bitflags! {
     /// What sets a request apart from the plainest: one in the pool's storage that the program polls.
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, PartialEq)]
     pub struct Marks: u8 {
         /// The storage is the program's.
         const EXTERNAL = 1;
@@ -166,8 +166,12 @@ bitflags! {
         const WORK = 8;
         /// The request's call is valid, and is to be made.
         const CALL = 16;
+        /// Its kind is a tag receive, which one comparison of the marks then tells too.
+        const TAGGED = 32;
     }
 }
+
+const TAGGED_CALL: Marks = Marks::TAGGED.union(Marks::CALL);
 
 /// A callback, and its argument.
 pub type Call = (Completion, Opaque);
@@ -196,10 +200,11 @@ impl Request {
     pub unsafe fn start(
         header: *mut Header,
         worker: &Worker,
-        (kind, marks): (Kind, Marks),
+        (kind, mut marks): (Kind, Marks),
         id: Option<RequestId>,
         call: Option<Call>,
     ) {
+        marks.set(Marks::TAGGED, kind == Kind::TagReceive);
         // SAFETY: as required above. No field has a destructor, and the others need no value.
         unsafe {
             let request = &raw mut (*header).request;
@@ -277,7 +282,7 @@ impl Request {
                 false => Code::of(outcome.result),
             };
             let recycle = request.is(Marks::RELEASED) && !request.is(Marks::EXTERNAL);
-            Self::publish(header, code, outcome);
+            Self::publish(header, request.marks.get(), code, outcome);
             if recycle {
                 worker.pool.put(header);
             }
@@ -299,32 +304,50 @@ impl Request {
             return false;
         }
         // SAFETY: the same.
-        unsafe { Self::publish(header, UCS_OK, outcome) };
+        unsafe { Self::publish(header, request.marks.get(), UCS_OK, outcome) };
         true
+    }
+
+    /// Whether it is a tag receive with a callback and no other mark, as MPI's are.
+    ///
+    /// # Safety
+    /// As for [`complete`](Self::complete).
+    #[inline(always)]
+    pub unsafe fn is_tagged_call(cookie: u64) -> bool {
+        // SAFETY: as required above.
+        unsafe { (*(cookie as *mut Header)).request.marks.get() == TAGGED_CALL }
+    }
+
+    /// # Safety
+    /// As for [`complete_plainly`](Self::complete_plainly), and it must [be one](Self::is_tagged_call).
+    #[inline(always)]
+    pub unsafe fn complete_tagged_call(cookie: u64, outcome: Outcome) {
+        // SAFETY: as required above.
+        unsafe { Self::publish(cookie as *mut Header, TAGGED_CALL, UCS_OK, outcome) };
     }
 
     /// Stores the results and the status, and runs the callback.
     ///
     /// # Safety
-    /// As for [`complete`](Self::complete). The request may be gone afterwards.
+    /// As for [`complete`](Self::complete), and `marks` must be the request's. It may be gone afterwards.
     #[inline(always)]
-    unsafe fn publish(header: *mut Header, code: i8, outcome: Outcome) {
+    unsafe fn publish(header: *mut Header, marks: Marks, code: i8, outcome: Outcome) {
         // SAFETY: as required above. The request is not touched once the status is stored.
         let request = unsafe { &(*header).request };
-        let (has_call, call, kind) = (request.is(Marks::CALL), request.call, request.kind);
+        let (call, kind) = (request.call, request.kind);
         let (sender_tag, length) = (outcome.word, outcome.len);
         // The callback gets this copy, as it may free the request and post another in its place.
         let info = ucp_tag_recv_info_t { sender_tag, length };
         request.info.set(MaybeUninit::new(info));
         request.status.store(code, Ordering::Release);
-        if !has_call {
+        if !marks.contains(Marks::CALL) {
             return;
         }
         let handle = Header::handle(header);
         // SAFETY: the mark says that the call is valid. By the contract, the kind decides its type.
         unsafe {
             let (callback, user_data) = call.assume_init();
-            if kind == Kind::TagReceive {
+            if marks.contains(Marks::TAGGED) {
                 let callback = transmute::<Completion, TagCompletion>(callback);
                 return callback(handle, code, &info, user_data);
             }

@@ -31,7 +31,9 @@ impl Buffer {
 /// How far a short cut goes to learn that a buffer is in host memory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// It takes only bytes and looks only at their address, and so cannot panic.
+    /// It takes only bytes, on a [simple](Worker::is_simple) worker, and so cannot panic.
+    None,
+    /// The same on any worker, with a look at their address.
     Glance,
     /// It also heeds the options, and asks the drivers about a short buffer.
     Ask,
@@ -64,6 +66,8 @@ pub mod lane {
     pub const SHORTEST: u8 = 1;
     /// A longer one, of up to two cache lines.
     pub const BRIEF: u8 = 2;
+    /// Like [`IN_ROW`], to which it leaves the rest: a word or more, on a [simple](crate::worker::Worker::is_simple) worker.
+    pub const WORDS_IN_ROW: u8 = 3;
 }
 
 /// Whether a message of this length suits [`lane::BRIEF`].
@@ -82,17 +86,18 @@ pub fn at_a_glance<const LANE: u8>(
 ) -> bool {
     let fits = match LANE {
         lane::BRIEF => is_brief(count),
+        lane::WORDS_IN_ROW => (size_of::<u64>()..=Way::LONGEST_IN_ROW).contains(&count),
         _ => (1..=Way::LONGEST_IN_ROW).contains(&count),
     };
-    let way = if LANE == lane::IN_ROW {
-        Way::InRow
-    } else {
-        Way::Alone
+    let (way, effort) = match LANE {
+        lane::WORDS_IN_ROW => (Way::InRow, Effort::None),
+        lane::IN_ROW => (Way::InRow, Effort::Glance),
+        _ => (Way::Alone, Effort::Glance),
     };
     fits && at_once(
         worker,
         (buffer, count),
-        (params, Effort::Glance),
+        (params, effort),
         #[inline(always)]
         |engine, bytes| {
             send(engine, bytes, way).then_some(())?;
@@ -182,25 +187,24 @@ pub fn plain_range(
 ) -> Option<Iov> {
     let context = &worker.context;
     let len = match effort {
-        Effort::Glance => params
+        Effort::None | Effort::Glance => params
             .datatype()
             .is_none_or(|it| it == BYTES)
             .then_some(count)?,
         Effort::Ask => byte_count(count, params)?,
     };
-    let is_plain = !worker.is_shared()
-        && match effort {
-            Effort::Glance => {
-                !params.has(unless | Params::MEMORY) && context.is_known_host(address)
-            }
-            Effort::Ask if params.has(unless) => false,
-            Effort::Ask => match params.memory() {
-                Some(memory) => memory == MemoryType::Host,
-                None if len == 0 => true,
-                None if len > MOST_ASKED_ABOUT => context.is_known_host(address),
-                None => context.classify(address) == MemoryType::Host,
-            },
-        };
+    let is_plain = match effort {
+        Effort::None => worker.is_simple && !params.has(unless | Params::MEMORY),
+        _ if worker.is_shared() => false,
+        Effort::Glance => !params.has(unless | Params::MEMORY) && context.is_known_host(address),
+        Effort::Ask if params.has(unless) => false,
+        Effort::Ask => match params.memory() {
+            Some(memory) => memory == MemoryType::Host,
+            None if len == 0 => true,
+            None if len > MOST_ASKED_ABOUT => context.is_known_host(address),
+            None => context.classify(address) == MemoryType::Host,
+        },
+    };
     if !is_plain {
         cold_path();
         return None;

@@ -176,6 +176,9 @@ extern "C" fn ucp_tag_send_nbx(
 ) -> Reply {
     match ep.worker().has_row.get() {
         false => send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
+        true if ep.worker().is_simple => {
+            send_by::<{ lane::WORDS_IN_ROW }>(ep, buffer, count, tag, params)
+        }
         true => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
     }
 }
@@ -199,6 +202,7 @@ extern "C" fn send_by<const LANE: u8>(
     }
     cold_path();
     let send = match LANE {
+        lane::WORDS_IN_ROW => send_by::<{ lane::IN_ROW }>,
         lane::IN_ROW => send_after_row,
         lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
         _ => send_with_care,
@@ -291,7 +295,29 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> Reply {
-    receive_at_a_glance::<false>(worker, (buffer, count), (tag, mask), params)
+    if !worker.is_simple {
+        cold_path();
+        return receive_anywhere(worker, buffer, count, tag, mask, params);
+    }
+    receive_at_a_glance::<false>(worker, (buffer, count), (tag, mask), (params, Effort::None))
+}
+
+/// With the caller's convention, so that the call is a jump.
+#[inline(never)]
+extern "C" fn receive_anywhere(
+    worker: &Worker,
+    buffer: Buffer,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> Reply {
+    receive_at_a_glance::<false>(
+        worker,
+        (buffer, count),
+        (tag, mask),
+        (params, Effort::Glance),
+    )
 }
 
 /// With the caller's convention, so that the call is a jump.
@@ -304,7 +330,12 @@ extern "C" fn receive_first(
     mask: u64,
     params: Params,
 ) -> Reply {
-    receive_at_a_glance::<true>(worker, (buffer, count), (tag, mask), params)
+    receive_at_a_glance::<true>(
+        worker,
+        (buffer, count),
+        (tag, mask),
+        (params, Effort::Glance),
+    )
 }
 
 /// Without external storage or a lone receive to think of, this needs few registers.
@@ -313,10 +344,11 @@ fn receive_at_a_glance<const MAY_BE_FIRST: bool>(
     worker: &Worker,
     (buffer, count): (Buffer, usize),
     (tag, mask): (u64, u64),
-    params: Params,
+    how @ (params, _): (Params, Effort),
 ) -> Reply {
-    let how = (params, Effort::Glance);
-    if !params.has(UCP_OP_ATTR_FIELD_REQUEST)
+    // All that a glance refuses, so that one test serves.
+    const RARE: u32 = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | Params::MEMORY;
+    if !params.has(RARE)
         && let Some(posted) =
             receive_later::<MAY_BE_FIRST>(worker, (buffer, count), (tag, mask), how)
     {

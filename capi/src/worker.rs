@@ -5,12 +5,13 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::VecDeque;
+use std::hint::cold_path;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::event::epoll::{self, EventData, EventFlags};
-use ucp::raw::{self, Engine, Event, MAX_ACTIVE_HEADER, Waker};
+use ucp::raw::{self, Engine, Event, MAX_ACTIVE_HEADER, MemoryType, Waker};
 use ucs::Error;
 
 use crate::abi::*;
@@ -28,6 +29,8 @@ pub struct Worker {
     engine: RefCell<Engine>,
     /// Only in multi-thread mode. It is held while callbacks run, as programs expect.
     lock: Option<ReentrantMutex<()>>,
+    /// Whether it has no lock, and its context no device: then every buffer is plain.
+    pub is_simple: bool,
     pub pool: Pool,
     /// Room for the packed form of short [`generic`] messages.
     pub stages: Pool,
@@ -72,6 +75,8 @@ impl Worker {
             .unwrap_or_else(|| format!("{:016x}", engine.id()));
         Ok(Self {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
+            is_simple: thread_mode != UCS_THREAD_MODE_MULTI
+                && (context.raw.memory_types().iter()).all(|it| it == MemoryType::Host),
             pool: Pool::new(context.user_area)?,
             stages: Pool::new(generic::STAGE)?,
             backlog: RefCell::default(),
@@ -131,7 +136,18 @@ impl Worker {
     /// may run none of the program's code.
     #[inline(always)]
     pub unsafe fn if_idle<T>(&self, action: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
-        drop(self.engine.try_borrow_mut().ok()?);
+        if self.engine.try_borrow_mut().is_err() {
+            cold_path();
+            return None;
+        }
+        // SAFETY: as required above, and nothing has borrowed it.
+        unsafe { self.while_idle(action) }
+    }
+
+    /// # Safety
+    /// As for [`if_idle`](Self::if_idle), and the engine must not be borrowed.
+    #[inline(always)]
+    pub unsafe fn while_idle<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
         // SAFETY: nothing has borrowed it, and nothing will until `action` returns.
         action(unsafe { &mut *self.engine.as_ptr() })
     }

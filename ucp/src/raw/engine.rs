@@ -465,6 +465,12 @@ impl Engine {
         self.core.events.pop_success()
     }
 
+    /// The same, if its cookie is `wanted`. It suits a loop that ends with a refusal.
+    #[inline(always)]
+    pub fn next_success_if(&mut self, wanted: impl FnOnce(u64) -> bool) -> Option<(u64, Outcome)> {
+        self.core.events.pop_success_if(wanted)
+    }
+
     /// The oldest event, if it is an active message that is lent.
     #[inline(always)]
     pub fn next_lent(&mut self) -> Option<ActiveMessage> {

@@ -196,6 +196,17 @@ impl Events {
         Some(success)
     }
 
+    /// Only a refusal starts an empty queue over.
+    #[inline(always)]
+    pub fn pop_success_if(&mut self, wanted: impl FnOnce(u64) -> bool) -> Option<(u64, Outcome)> {
+        let success = (self.oldest().and_then(Entry::success)).filter(|it| wanted(it.0));
+        match success {
+            Some(_) => self.next += 1,
+            None => self.pass(0),
+        }
+        success
+    }
+
     #[inline(always)]
     pub fn pop_lent(&mut self) -> Option<ActiveMessage> {
         let message = self.oldest()?.lent()?;
