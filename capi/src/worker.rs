@@ -126,7 +126,10 @@ impl Worker {
     /// The same, but none in place of a panic if the engine is running.
     #[inline(always)]
     pub fn idle_engine(&self) -> Option<RefMut<'_, Engine>> {
-        self.engine.try_borrow_mut().ok()
+        self.engine
+            .try_borrow_mut()
+            .inspect_err(|_| cold_path())
+            .ok()
     }
 
     /// One use of that which leaves no mark on the cell. Stores are what limits the shortest calls.
@@ -136,10 +139,7 @@ impl Worker {
     /// may run none of the program's code.
     #[inline(always)]
     pub unsafe fn if_idle<T>(&self, action: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
-        if self.engine.try_borrow_mut().is_err() {
-            cold_path();
-            return None;
-        }
+        drop(self.idle_engine()?);
         // SAFETY: as required above, and nothing has borrowed it.
         unsafe { self.while_idle(action) }
     }

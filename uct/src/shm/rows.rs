@@ -47,6 +47,7 @@ impl Rows {
     #[inline(always)]
     pub fn send(&mut self, channels: &mut Slab<Channel>, message: Message<'_>) -> bool {
         let Some((_, row)) = &mut self.open else {
+            cold_path();
             return false;
         };
         if !row.push(message.id, message.word, message.bytes) {

@@ -1,5 +1,6 @@
 //! Room that a producer has set aside for the shortest messages, so that each takes no decision.
 
+use std::hint::cold_path;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -45,6 +46,7 @@ impl<M: Memory> Row<M> {
         let (at, len) = (self.place(), bytes.len());
         // With the last test, the compiler drops the memory's own.
         if len > PAIRED || self.free.is_empty() || at >= M::LAST {
+            cold_path();
             return false;
         }
         self.free.start += 1;
