@@ -29,7 +29,7 @@ use crate::{Flow, Link, Message, Private, Sent, Sink, host};
 /// Payload in one record of a cut message. The receiver copies one while the sender writes the next.
 const CHUNK: usize = 8 << 10;
 /// The messages that suit a deep ring. The buffers of longer ones need the cache themselves.
-const DEEP: Range<usize> = 512..48 << 10;
+const DEEP: Range<usize> = 512..80 << 10;
 /// A longer message gains nothing from fetching its first lines early.
 const LONGEST_EXPECTED: usize = INLINE + 2 * LINE;
 /// A poll starts on no more of a link's records once it has taken this many.

@@ -274,15 +274,6 @@ impl<M: Memory> Producer<M> {
         if (LONG..=M::MAX_BYTES).contains(&len) && !self.distance.is_near() {
             self.memory.fetch_for_writing(at..end + LINE);
         }
-        let ends_line = end.is_multiple_of(LINE);
-        if !ends_line {
-            self.memory.store(end, 0, Relaxed);
-        } else if end >= self.clean {
-            // Another long record would only overwrite lines that were cleared ahead.
-            let step = if len >= LONG { 0 } else { CLEAR_STEP };
-            self.clean = (end + step).min(self.limit).max(end + LINE);
-            self.memory.clear(end..self.clean);
-        }
         self.memory.write(end - len, first);
         let follows_others = self.burst > 2 * (end - at);
         let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
@@ -291,6 +282,16 @@ impl<M: Memory> Producer<M> {
             self.write_in_pieces(end - second.len(), second);
         } else {
             self.memory.write(end - second.len(), second);
+        }
+        // After the bytes, as a string instruction would wait for the next header's line.
+        let ends_line = end.is_multiple_of(LINE);
+        if !ends_line {
+            self.memory.store(end, 0, Relaxed);
+        } else if end >= self.clean {
+            // Another long record would only overwrite lines that were cleared ahead.
+            let step = if len >= LONG { 0 } else { CLEAR_STEP };
+            self.clean = (end + step).min(self.limit).max(end + LINE);
+            self.memory.clear(end..self.clean);
         }
         self.memory.store(at + 8, word, Relaxed);
         // Pairs with the loads in `Consumer`.
