@@ -66,14 +66,22 @@ pub mod lane {
     pub const SHORTEST: u8 = 1;
     /// A longer one, of up to two cache lines.
     pub const BRIEF: u8 = 2;
-    /// Like [`IN_ROW`], to which it leaves the rest: a word or more, on a [simple](crate::worker::Worker::is_simple) worker.
+    /// [`IN_ROW`] and [`SHORTEST`] in fewer steps, for [words](super::is_words) on a
+    /// [simple](crate::worker::Worker::is_simple) worker.
     pub const WORDS_IN_ROW: u8 = 3;
+    pub const WORDS: u8 = 4;
 }
 
 /// Whether a message of this length suits [`lane::BRIEF`].
 #[inline(always)]
 pub fn is_brief(count: usize) -> bool {
     (Way::LONGEST_IN_ROW + 1..=Way::LONGEST).contains(&count)
+}
+
+/// Whether this length is among the shortest, and is copied as two words.
+#[inline(always)]
+pub fn is_words(count: usize) -> bool {
+    (size_of::<u64>()..=Way::LONGEST_IN_ROW).contains(&count)
 }
 
 /// [`at_once`] by one of those [lanes](lane). Returns whether `send` has sent the message.
@@ -86,11 +94,12 @@ pub fn at_a_glance<const LANE: u8>(
 ) -> bool {
     let fits = match LANE {
         lane::BRIEF => is_brief(count),
-        lane::WORDS_IN_ROW => (size_of::<u64>()..=Way::LONGEST_IN_ROW).contains(&count),
+        lane::WORDS | lane::WORDS_IN_ROW => is_words(count),
         _ => (1..=Way::LONGEST_IN_ROW).contains(&count),
     };
     let (way, effort) = match LANE {
         lane::WORDS_IN_ROW => (Way::InRow, Effort::None),
+        lane::WORDS => (Way::Alone, Effort::None),
         lane::IN_ROW => (Way::InRow, Effort::Glance),
         _ => (Way::Alone, Effort::Glance),
     };
@@ -101,7 +110,7 @@ pub fn at_a_glance<const LANE: u8>(
         #[inline(always)]
         |engine, bytes| {
             send(engine, bytes, way).then_some(())?;
-            if LANE == lane::SHORTEST {
+            if matches!(LANE, lane::SHORTEST | lane::WORDS) {
                 worker.has_row.set(engine.has_row());
             }
             Some(())

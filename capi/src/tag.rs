@@ -14,7 +14,8 @@ use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
 use crate::submit::{
-    Buffer, Effort, at_a_glance, bytes_of, is_brief, lane, leave_row, message, postpone, transfer,
+    Buffer, Effort, at_a_glance, bytes_of, is_brief, is_words, lane, leave_row, message, postpone,
+    transfer,
 };
 use crate::worker::Worker;
 
@@ -174,12 +175,12 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     params: Params,
 ) -> Reply {
-    match ep.worker().has_row.get() {
-        false => send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
-        true if ep.worker().is_simple => {
-            send_by::<{ lane::WORDS_IN_ROW }>(ep, buffer, count, tag, params)
-        }
-        true => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
+    let worker = ep.worker();
+    match (worker.is_simple && is_words(count), worker.has_row.get()) {
+        (true, true) => send_by::<{ lane::WORDS_IN_ROW }>(ep, buffer, count, tag, params),
+        (true, false) => send_by::<{ lane::WORDS }>(ep, buffer, count, tag, params),
+        (false, true) => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
+        (false, false) => send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
     }
 }
 
@@ -202,8 +203,7 @@ extern "C" fn send_by<const LANE: u8>(
     }
     cold_path();
     let send = match LANE {
-        lane::WORDS_IN_ROW => send_by::<{ lane::IN_ROW }>,
-        lane::IN_ROW => send_after_row,
+        lane::IN_ROW | lane::WORDS_IN_ROW => send_after_row,
         lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
         _ => send_with_care,
     };
