@@ -1,6 +1,7 @@
 //! One end of a link: what it sends and receives by its two rings and its shuttles.
 
 mod attention;
+mod lull;
 mod run;
 mod waits;
 

@@ -4,8 +4,10 @@ use std::hint::spin_loop;
 use std::mem;
 use std::time::{Duration, Instant};
 
+use super::lull::Lull;
 use super::run::Run;
 use super::{Arrival, Channel, STREAK};
+use crate::hints::end_speculation;
 use crate::processor::{Family, pauses_in};
 use crate::shm::backoff::Backoff;
 use crate::shm::segment::LATER_LINES;
@@ -28,6 +30,8 @@ const PARTNER_LOOKS: usize = 2048;
 pub(super) struct Waits {
     /// Between a send by a shuttle and the first look for its answer.
     pub answer: u8,
+    /// Takes the place of that for a near peer, on the processors where it is known to pay.
+    lull: Option<Lull>,
     pub stream: u8,
     pub run: Run,
     /// A [head start](Channel::give_head_start) for a far writer and a near one. It lasts for a few
@@ -55,9 +59,9 @@ impl Waits {
             answer: pauses(match family {
                 Family::Xeon => 75,
                 Family::Zen3 => 55,
-                // Two pauses of 22 ns, however the count is rounded. A third slows a near ping-pong by a fifth.
                 Family::Zen5 => 45,
             }),
+            lull: (family == Family::Zen5).then(Lull::new),
             stream: pauses_in(STREAM_DELAY),
             run: Run::default(),
             head_start: match family {
@@ -119,11 +123,32 @@ impl Channel {
         {
             return self.claim_answer();
         }
-        for _ in 0..pauses {
-            if !self.consumer.is_empty() || self.shuttles.has_crossed(self.consumer.place()) {
-                break;
+        match &self.waits.lull {
+            Some(lull) if self.producer.distance.is_near() => self.await_answer(lull.steps()),
+            _ => _ = self.spare_answer(pauses.into(), spin_loop),
+        }
+    }
+
+    /// Leaves the line of the answer alone for so many steps. Returns false if a message comes another way.
+    #[inline(always)]
+    fn spare_answer(&self, steps: u16, step: impl Fn()) -> bool {
+        let is_calm =
+            || self.consumer.is_empty() && !self.shuttles.has_crossed(self.consumer.place());
+        (0..steps).all(|_| is_calm().then(&step).is_some())
+    }
+
+    /// Waits in finer steps than pauses, and tells the [`Lull`] how that went.
+    #[inline(always)]
+    fn await_answer(&mut self, steps: u16) {
+        if !self.spare_answer(steps, end_speculation) {
+            return;
+        }
+        for looks in 0..Lull::LOOKS {
+            self.shuttles.expect_answer(true);
+            if let (false, Some(lull)) = (self.is_quiet(), &mut self.waits.lull) {
+                return lull.found_after(looks);
             }
-            spin_loop();
+            end_speculation();
         }
     }
 
