@@ -12,7 +12,7 @@ use crate::datatype::{BYTES, class};
 use crate::memory::{Memory, memory_type};
 use crate::request::Call;
 
-/// The caller's options. As with [`Fields`](crate::edge::Fields), only masked fields are read.
+/// The caller's options. As with [`Fields`](crate::edge::Fields), only masked fields count.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Params<'a>(*const ucp_request_param_t, PhantomData<&'a ()>);

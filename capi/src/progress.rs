@@ -111,7 +111,7 @@ impl Worker {
     /// Dispatches the oldest events for as long as they are successes.
     #[inline(never)]
     fn dispatch_successes(&self) {
-        drop(self.engine());
+        assert!(self.idle_engine().is_some());
         // Any callback may have started a backlog, whose events are the older ones.
         while !self.backlogged.get()
             // SAFETY: the engine was idle, and callbacks leave it so. This only takes from a queue.
@@ -127,7 +127,7 @@ impl Worker {
     fn dispatch_tagged_calls(&self) {
         // SAFETY: every other cookie is a pending request.
         let is_one = |cookie| !sgl::is_part(cookie) && unsafe { Request::is_tagged_call(cookie) };
-        drop(self.engine());
+        assert!(self.idle_engine().is_some());
         while !self.backlogged.get()
             // SAFETY: the engine was idle, and callbacks leave it so. This only takes from a queue.
             && let Some((cookie, outcome)) = unsafe { self.while_idle(|it| it.next_success_if(is_one)) }

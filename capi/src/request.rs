@@ -308,7 +308,7 @@ impl Request {
         true
     }
 
-    /// Whether it is a tag receive with a callback and no other mark, as MPI's are.
+    /// Whether it is a tag receive with a callback and no other mark, as `MPI_Irecv` makes.
     ///
     /// # Safety
     /// As for [`complete`](Self::complete).

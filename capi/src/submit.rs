@@ -33,7 +33,7 @@ impl Buffer {
 pub enum Effort {
     /// It takes only bytes, on a [simple](Worker::is_simple) worker, and so cannot panic.
     None,
-    /// The same on any worker, with a look at their address.
+    /// The same on a worker with devices too, by a look at their address.
     Glance,
     /// It also heeds the options, and asks the drivers about a short buffer.
     Ask,

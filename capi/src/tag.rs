@@ -346,7 +346,7 @@ fn receive_at_a_glance<const MAY_BE_FIRST: bool>(
     (tag, mask): (u64, u64),
     how @ (params, _): (Params, Effort),
 ) -> Reply {
-    // All that a glance refuses, so that one test serves.
+    // All the bits that a glance refuses, so that one test serves.
     const RARE: u32 = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | Params::MEMORY;
     if !params.has(RARE)
         && let Some(posted) =

@@ -144,6 +144,8 @@ impl Worker {
         unsafe { self.while_idle(action) }
     }
 
+    /// The same without the check, for a loop that has made it once.
+    ///
     /// # Safety
     /// As for [`if_idle`](Self::if_idle), and the engine must not be borrowed.
     #[inline(always)]

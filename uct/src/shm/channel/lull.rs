@@ -5,7 +5,7 @@
 
 #![forbid(unsafe_code)]
 
-/// Steps take about 4 ns each. The most is about two round trips.
+/// Steps take about 4 ns each.
 const FIRST_STEPS: u16 = 8;
 const MOST_STEPS: u16 = 30;
 /// The wait shrinks by one step for so many answers that the first look has found.
@@ -17,16 +17,18 @@ pub(super) struct Lull {
     was_early: bool,
 }
 
-impl Lull {
-    /// An answer that takes more looks than this is too slow for the wait to matter.
-    pub const LOOKS: usize = 16;
-
-    pub const fn new() -> Self {
+impl Default for Lull {
+    fn default() -> Self {
         Self {
             length: FIRST_STEPS * HITS_PER_STEP,
             was_early: false,
         }
     }
+}
+
+impl Lull {
+    /// An answer that takes more looks than this is too slow for the wait to matter.
+    pub const LOOKS: usize = 16;
 
     #[inline(always)]
     pub fn steps(&self) -> u16 {
@@ -47,17 +49,27 @@ impl Lull {
         }
         self.was_early = is_early;
     }
+
+    /// Notes that all the [looks](Self::LOOKS) were in vain. That undoes a step of growth.
+    pub fn gave_up(&mut self) {
+        if self.steps() > FIRST_STEPS {
+            self.length -= HITS_PER_STEP;
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The waits for a peer that answers after this many steps.
+    /// The waits for a peer that answers after this many steps, once they have settled.
     fn waits(lull: &mut Lull, answer: u16) -> Vec<u16> {
         let wait = |_| {
             let steps = lull.steps();
-            lull.found_after(answer.saturating_sub(steps).into());
+            match answer.saturating_sub(steps).into() {
+                looks @ ..Lull::LOOKS => lull.found_after(looks),
+                _ => lull.gave_up(),
+            }
             steps
         };
         (0..2000).map(wait).skip(1000).collect()
@@ -65,7 +77,7 @@ mod tests {
 
     #[test]
     fn the_wait_follows_the_peer_and_is_seldom_early() {
-        let mut lull = Lull::new();
+        let mut lull = Lull::default();
         for answer in [20, 3, 0, 12] {
             let waits = waits(&mut lull, answer);
             assert!(waits.iter().all(|wait| wait.abs_diff(answer) <= 1));
@@ -74,14 +86,16 @@ mod tests {
     }
 
     #[test]
-    fn the_wait_is_bounded() {
-        let waits = waits(&mut Lull::new(), 1000);
-        assert!(waits.iter().all(|&wait| wait == MOST_STEPS));
+    fn the_wait_is_bounded_and_falls_back_for_a_slow_peer() {
+        let mut lull = Lull::default();
+        waits(&mut lull, 23);
+        assert!(waits(&mut lull, 35).iter().all(|&it| it == MOST_STEPS));
+        assert!(waits(&mut lull, 1000).iter().all(|&it| it == FIRST_STEPS));
     }
 
     #[test]
     fn lone_early_looks_do_not_lengthen_it() {
-        let mut lull = Lull::new();
+        let mut lull = Lull::default();
         (0..10).for_each(|turn| lull.found_after(turn % 2));
         assert!(lull.steps() < FIRST_STEPS);
     }

@@ -61,7 +61,7 @@ impl Waits {
                 Family::Zen3 => 55,
                 Family::Zen5 => 45,
             }),
-            lull: (family == Family::Zen5).then(Lull::new),
+            lull: (family == Family::Zen5).then(Lull::default),
             stream: pauses_in(STREAM_DELAY),
             run: Run::default(),
             head_start: match family {
@@ -150,6 +150,7 @@ impl Channel {
             }
             end_speculation();
         }
+        self.waits.lull.iter_mut().for_each(Lull::gave_up);
     }
 
     /// Looks for the peer's next shuttle a few times, in a way that takes its line for writing. After
