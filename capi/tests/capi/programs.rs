@@ -65,6 +65,13 @@ fn what_only_ferrux_does_works() {
 }
 
 #[test]
+fn short_cuts_leave_device_memory_alone() {
+    let mut command = bounded(build(Library::Ferrux, "devices"), "self,sm,cuda_copy");
+    let printed = run(command.env(gpu_tests::LIBRARY_SETTING, gpu_tests::library()));
+    assert!(printed.out.ends_with("done\n"));
+}
+
+#[test]
 fn ferrux_names_itself_when_asked() {
     let program = build(Library::Ferrux, "identity");
     let printed = run(bounded(&program, "tcp").env("FERRUX_ANNOUNCE", " Yes"));

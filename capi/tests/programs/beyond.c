@@ -265,6 +265,58 @@ static void stop_short(void)
     ucp_dt_destroy(sending.datatype);
 }
 
+enum { WINDOW = 40 };
+enum { UNDISTURBED, NESTING, CANCELING, FREEING, SENDING, DISTURBANCES };
+static void *window[WINDOW];
+static int disturbance, disturber, next_tag;
+
+static void in_window(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *data)
+{
+    /* The options have a value for it, but not its bit. */
+    CHECK(data == NULL);
+    if (status == UCS_ERR_CANCELED) {
+        return ucp_request_free(request);
+    }
+    int tag = next_tag++;
+    OK(status);
+    CHECK(request == window[tag] && info->sender_tag == (ucp_tag_t)tag && info->length == 8);
+    ucp_request_free(request);
+    if (tag != disturber) {
+        return;
+    }
+    ucp_request_param_t called = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv = in_window};
+    if (disturbance == NESTING) {
+        ucp_worker_progress(b.worker);
+    } else if (disturbance == CANCELING) {
+        ucp_request_cancel(b.worker, ucp_tag_recv_nbx(b.worker, NULL, 0, WINDOW, ALL_BITS, &called));
+    } else if (disturbance == FREEING && next_tag < WINDOW) {
+        ucp_request_free(window[next_tag++]);
+    } else if (disturbance == SENDING) {
+        void *receive = ucp_tag_recv_nbx(b.worker, NULL, 0, WINDOW, ALL_BITS, &plain);
+        OK(finish(ucp_tag_send_nbx(a.ep, NULL, 0, WINDOW, &plain)));
+        OK(finish(receive));
+    }
+    CHECK(info->sender_tag == (ucp_tag_t)tag);
+}
+
+/* One poll ends many receives with callbacks, in order, whatever one of those does meanwhile. */
+static void windows_with_callbacks(void)
+{
+    ucp_request_param_t called = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv = in_window, .user_data = window};
+    for (int round = 0; round < DISTURBANCES * WINDOW; round++) {
+        disturbance = round % DISTURBANCES, disturber = round / DISTURBANCES, next_tag = 0;
+        refill(8 * WINDOW);
+        for (int i = 0; i < WINDOW; i++) {
+            window[i] = ucp_tag_recv_nbx(b.worker, incoming + 8 * i, 8, i, ALL_BITS, &called);
+        }
+        for (int i = 0; i < WINDOW; i++) {
+            OK(finish(ucp_tag_send_nbx(a.ep, outgoing + 8 * i, 8, i, &plain)));
+        }
+        UNTIL(next_tag == WINDOW && arrived(8 * WINDOW));
+    }
+}
+
 int main(void)
 {
     open_pair();
@@ -273,6 +325,7 @@ int main(void)
     cancel_what_is_no_request();
     stay_readable_until_armed();
     nested_progress();
+    windows_with_callbacks();
     lend_a_long_payload();
     scatter_gather();
     bounds_and_rights();

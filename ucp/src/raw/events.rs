@@ -277,4 +277,28 @@ mod tests {
         }
         assert!(events.entries.capacity() <= 32);
     }
+
+    #[test]
+    fn a_choosy_caller_stops_at_what_it_does_not_want() {
+        let mut events = Events::default();
+        let take = |events: &mut Events| Some(events.pop_success_if(|it| it != 100)?.0);
+        // No refusal starts the queue over, so it comes to the end of its room while it is empty.
+        for cookie in 0..100 {
+            events.succeeded(cookie, 0, 0);
+            assert_eq!(take(&mut events), Some(cookie));
+        }
+        events.succeeded(100, 0, 0);
+        events.push(Event::Completed(
+            101,
+            Outcome {
+                result: Err(Status::Io),
+                ..Outcome::OK
+            },
+        ));
+        for cookie in [100, 101] {
+            assert_eq!(take(&mut events), None);
+            assert!(matches!(events.pop(), Some(Event::Completed(it, _)) if it == cookie));
+        }
+        assert!(events.is_empty() && events.entries.len() == FIRST_ROOM);
+    }
 }
