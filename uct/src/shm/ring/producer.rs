@@ -274,31 +274,28 @@ impl<M: Memory> Producer<M> {
         if (LONG..=M::MAX_BYTES).contains(&len) && !self.distance.is_near() {
             self.memory.fetch_for_writing(at..end + LINE);
         }
+        let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
+        // A string instruction would wait for that header's line. Other copies hide the wait.
+        if !is_string {
+            self.clear_next_header(end, len);
+        }
         self.memory.write(end - len, first);
         let follows_others = self.burst > 2 * (end - at);
-        let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
         // Only replies are spaced, and somebody waits for those.
         if is_string && flags & SPACED != 0 && len <= M::MAX_BYTES {
             self.write_in_pieces(end - second.len(), second);
         } else {
             self.memory.write(end - second.len(), second);
         }
-        // After the bytes, as a string instruction would wait for the next header's line.
-        let ends_line = end.is_multiple_of(LINE);
-        if !ends_line {
-            self.memory.store(end, 0, Relaxed);
-        } else if end >= self.clean {
-            // Another long record would only overwrite lines that were cleared ahead.
-            let step = if len >= LONG { 0 } else { CLEAR_STEP };
-            self.clean = (end + step).min(self.limit).max(end + LINE);
-            self.memory.clear(end..self.clean);
+        if is_string {
+            self.clear_next_header(end, len);
         }
         self.memory.store(at + 8, word, Relaxed);
         // Pairs with the loads in `Consumer`.
         self.memory
             .store(at, kind | flags | (len as u64) << 32, Release);
         // The reader of a run is behind, and finds its lines sooner there.
-        if len <= INLINE && ends_line && self.is_in_a_run() {
+        if len <= INLINE && end.is_multiple_of(LINE) && self.is_in_a_run() {
             self.memory.demote(at..at + 1);
         }
         // One that has caught up takes the next lines too, and each record would wait for its own.
@@ -314,6 +311,19 @@ impl<M: Memory> Producer<M> {
             self.burst = 0;
         } else if len > 2 * INLINE && follows_others && !is_string {
             self.fetch_ahead(end - at);
+        }
+    }
+
+    /// Must come before the header of the record that has `len` bytes and ends at `end`.
+    #[inline(always)]
+    fn clear_next_header(&mut self, end: usize, len: usize) {
+        if !end.is_multiple_of(LINE) {
+            self.memory.store(end, 0, Relaxed);
+        } else if end >= self.clean {
+            // Another long record would only overwrite lines that were cleared ahead.
+            let step = if len >= LONG { 0 } else { CLEAR_STEP };
+            self.clean = (end + step).min(self.limit).max(end + LINE);
+            self.memory.clear(end..self.clean);
         }
     }
 
