@@ -297,14 +297,14 @@ extern "C" fn ucp_tag_recv_nbx(
 ) -> Reply {
     if !worker.is_simple {
         cold_path();
-        return receive_anywhere(worker, buffer, count, tag, mask, params);
+        return receive_anywhere::<false>(worker, buffer, count, tag, mask, params);
     }
     receive_at_a_glance::<false>(worker, (buffer, count), (tag, mask), (params, Effort::None))
 }
 
 /// With the caller's convention, so that the call is a jump.
 #[inline(never)]
-extern "C" fn receive_anywhere(
+extern "C" fn receive_anywhere<const MAY_BE_FIRST: bool>(
     worker: &Worker,
     buffer: Buffer,
     count: usize,
@@ -312,25 +312,7 @@ extern "C" fn receive_anywhere(
     mask: u64,
     params: Params,
 ) -> Reply {
-    receive_at_a_glance::<false>(
-        worker,
-        (buffer, count),
-        (tag, mask),
-        (params, Effort::Glance),
-    )
-}
-
-/// With the caller's convention, so that the call is a jump.
-#[inline(never)]
-extern "C" fn receive_first(
-    worker: &Worker,
-    buffer: Buffer,
-    count: usize,
-    tag: u64,
-    mask: u64,
-    params: Params,
-) -> Reply {
-    receive_at_a_glance::<true>(
+    receive_at_a_glance::<MAY_BE_FIRST>(
         worker,
         (buffer, count),
         (tag, mask),
@@ -356,7 +338,7 @@ fn receive_at_a_glance<const MAY_BE_FIRST: bool>(
     }
     cold_path();
     let receive = match MAY_BE_FIRST {
-        false => receive_first,
+        false => receive_anywhere::<true>,
         true => receive_with_care,
     };
     receive(worker, buffer, count, tag, mask, params)
