@@ -43,6 +43,7 @@ pub(super) struct Spot(Iov);
 
 impl Spot {
     pub const NOWHERE: Self = Self(Iov { address: 1, len: 0 });
+    pub const LONGEST_SHORT: usize = 16;
 
     /// # Safety
     /// As for [`Cursor::new`], and the range is in host memory.
@@ -59,7 +60,7 @@ impl Spot {
     /// Whether [`fill`](Self::fill) copies this many bytes without a call.
     #[inline(always)]
     pub fn is_short(len: usize) -> bool {
-        (8..=16).contains(&len)
+        (8..=Self::LONGEST_SHORT).contains(&len)
     }
 
     /// Leaves no room behind.

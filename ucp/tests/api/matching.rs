@@ -255,7 +255,7 @@ fn receives_of_one_mask_agree_with_a_list_model(route: Route) {
 
 /// Such messages arrive in bursts. Random tags collide in the shelf's index, and some repeat.
 fn windows_of_one_length_agree_with_a_list_model(route: Route) {
-    for (seed, len) in (0..).zip([0, 8, 16, 17, 48, 100]) {
+    for (seed, len) in (0..).zip([0, 8, 9, 16, 17, 48, 100]) {
         let mut model = Model::new(Pair::new(route), seed, 7);
         for _ in 0..60 {
             let rng = &mut model.rng;
@@ -270,8 +270,12 @@ fn windows_of_one_length_agree_with_a_list_model(route: Route) {
                 // As from several peers, each of which sends a run.
                 tags[in_order..].sort_unstable();
             }
+            // As from a peer that is a window ahead: one message more, whose receive comes later.
+            let early = [tags[0], model.rng.u64(..)][model.rng.usize(..2)];
+            tags.insert(model.rng.usize(..count), early);
             tags.iter().for_each(|&tag| model.send_as(tag, len, false));
             model.check_matches();
+            model.receive(early, !0, false);
         }
         model.finish();
     }

@@ -77,20 +77,21 @@ impl Index {
             self.mask = places[counts.start & last_slot].pattern.mask;
         }
         let (mask, mut count) = (self.mask, counts.start);
-        while count < counts.end {
-            let slot = count & last_slot;
-            let pattern = places[slot].pattern;
-            if pattern.mask != mask {
-                break;
+        // Once for each side of the ring's end, so that the inner loop walks a slice.
+        while count < counts.end && places[count & last_slot].pattern.mask == mask {
+            let first = count & last_slot;
+            let (mut slot, end) = (first, places.len().min(first + counts.end - count));
+            while slot < end && places[slot].pattern.mask == mask {
+                successors[slot] = Slot::END;
+                let bucket = &mut buckets[spread(places[slot].pattern.bits, buckets.len())];
+                match bucket.first {
+                    Slot::END => bucket.first = Slot(slot as u16),
+                    _ => successors[usize::from(bucket.last.0)] = Slot(slot as u16),
+                }
+                bucket.last = Slot(slot as u16);
+                slot += 1;
             }
-            successors[slot] = Slot::END;
-            let bucket = &mut buckets[spread(pattern.bits, buckets.len())];
-            match bucket.first {
-                Slot::END => bucket.first = Slot(slot as u16),
-                _ => successors[usize::from(bucket.last.0)] = Slot(slot as u16),
-            }
-            bucket.last = Slot(slot as u16);
-            count += 1;
+            count += slot - first;
         }
         self.len += count - counts.start;
         count

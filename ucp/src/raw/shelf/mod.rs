@@ -24,6 +24,12 @@ const FIRST_CAPACITY: usize = 8;
 /// Bounds a search among receives whose tags collide in the index.
 const MAX_CAPACITY: usize = 4096;
 
+/// The longest messages for which each loop over a burst is compiled. The first two make no call,
+/// and the first keeps all its state in registers.
+const WORD: usize = size_of::<u64>();
+const SHORT: usize = Spot::LONGEST_SHORT;
+const ANY: usize = usize::MAX;
+
 #[repr(align(64))]
 struct Place {
     pattern: Pattern,
@@ -108,6 +114,13 @@ impl Shelf {
         self.is_empty() || self.only().is_some_and(|(it, _)| !it.accepts(tag))
     }
 
+    /// Whether the index has every receive, and none that accepts `tag`. Then an unexpected message
+    /// need not have them all numbered.
+    #[inline(always)]
+    fn is_absent_from_index(&mut self, tag: u64) -> bool {
+        self.indexed == self.tail && self.index.take_run(&mut self.places, tag, |_| ()).is_none()
+    }
+
     /// What the one receive accepts and its length, if it is plain that there is no other.
     #[inline(always)]
     pub fn only(&self) -> Option<(Pattern, usize)> {
@@ -189,20 +202,26 @@ impl Shelf {
     /// Queues their events, and returns how many.
     #[inline(always)]
     pub fn deliver_burst(&mut self, burst: Burst<'_>, events: &mut Events) -> usize {
-        let is_short = Spot::is_short(burst.message_len());
-        match (self.is_indexed(), is_short) {
-            (false, true) => self.deliver_in_order::<true>(burst, events),
-            (false, false) => self.deliver_in_order::<false>(burst, events),
-            (true, true) if let Some(tag) = burst.repeated_word() => {
-                self.deliver_run(tag, burst, events)
-            }
-            (true, true) => self.deliver_indexed::<true>(burst, events),
-            (true, false) => self.deliver_indexed::<false>(burst, events),
+        match burst.message_len() {
+            WORD => self.deliver_up_to::<WORD>(burst, events),
+            len if Spot::is_short(len) => self.deliver_up_to::<SHORT>(burst, events),
+            _ => self.deliver_up_to::<ANY>(burst, events),
+        }
+    }
+
+    #[inline(always)]
+    fn deliver_up_to<const MOST: usize>(&mut self, burst: Burst<'_>, events: &mut Events) -> usize {
+        if !self.is_indexed() {
+            self.deliver_in_order::<MOST>(burst, events)
+        } else if let Some(tag) = burst.repeated_word().filter(|_| MOST != ANY) {
+            self.deliver_run::<MOST>(tag, burst, events)
+        } else {
+            self.deliver_indexed::<MOST>(burst, events)
         }
     }
 
     #[inline(never)]
-    fn deliver_in_order<const SHORT: bool>(
+    fn deliver_in_order<const MOST: usize>(
         &mut self,
         burst: Burst<'_>,
         events: &mut Events,
@@ -211,7 +230,7 @@ impl Shelf {
         let places = self.places.get_mut(first..).unwrap_or_default();
         let count = places.len().min(len);
         let places = places[..count].iter_mut();
-        let count = fill_each::<SHORT, _>(burst, places, events, |place, tag, bytes| {
+        let count = fill_each::<MOST, _>(burst, places, events, |place, tag, bytes| {
             place.takes(tag, bytes.len()).then(|| place.fill(bytes))
         });
         self.head += count;
@@ -219,13 +238,13 @@ impl Shelf {
     }
 
     #[inline(never)]
-    fn deliver_indexed<const SHORT: bool>(
+    fn deliver_indexed<const MOST: usize>(
         &mut self,
         burst: Burst<'_>,
         events: &mut Events,
     ) -> usize {
         let (index, places) = (&mut self.index, &mut self.places[..]);
-        let count = fill_each::<SHORT, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
+        let count = fill_each::<MOST, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
             Some(index.take(places, tag, bytes.len()).ok()?.fill(bytes))
         });
         self.forget_holes();
@@ -234,9 +253,14 @@ impl Shelf {
 
     /// One look-up serves the short messages for as long as the front of that bucket accepts them.
     #[inline(never)]
-    fn deliver_run(&mut self, tag: u64, burst: Burst<'_>, events: &mut Events) -> usize {
+    fn deliver_run<const MOST: usize>(
+        &mut self,
+        tag: u64,
+        burst: Burst<'_>,
+        events: &mut Events,
+    ) -> usize {
         let count = self.index.take_run(&mut self.places, tag, |run| {
-            fill_each::<true, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
+            fill_each::<MOST, _>(burst, 0..usize::MAX, events, |_, tag, bytes| {
                 run.take(tag, bytes.len(), |place| place.fill(bytes))
             })
         });
@@ -348,15 +372,15 @@ impl Shelf {
 }
 
 /// Gives `fill` tagged messages, each with one of the `extras`, for as long as it returns a receive's
-/// cookie and the events have room. With `SHORT` messages the loop makes no call, and keeps its state in registers.
+/// cookie and the events have room.
 #[inline(always)]
-fn fill_each<const SHORT: bool, T>(
+fn fill_each<const MOST: usize, T>(
     burst: Burst<'_>,
     extras: impl Iterator<Item = T>,
     events: &mut Events,
     mut fill: impl FnMut(T, u64, &[u8]) -> Option<u64>,
 ) -> usize {
-    if SHORT && !Spot::is_short(burst.message_len()) {
+    if MOST != ANY && !(WORD..=MOST).contains(&burst.message_len()) {
         return 0;
     }
     events.succeeded_each(
@@ -398,7 +422,7 @@ impl Core {
     #[inline(never)]
     pub fn take_from_shelf(&mut self, tag: u64) -> Option<Key> {
         let shelf = &mut self.shelf;
-        if shelf.refuses(tag) {
+        if shelf.refuses(tag) || shelf.is_absent_from_index(tag) {
             return None;
         }
         if shelf.oldest()?.pattern.accepts(tag) {
