@@ -31,9 +31,9 @@ impl Buffer {
 /// How far a short cut goes to learn that a buffer is in host memory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// It takes only bytes, on a [simple](Worker::is_simple) worker, and so cannot panic.
+    /// It takes only bytes that are [plain](Worker::is_plain_at), and so cannot panic.
     None,
-    /// The same on a worker with devices too, by a look at their address.
+    /// The same in all the memory that the context knows to be the host's.
     Glance,
     /// It also heeds the options, and asks the drivers about a short buffer.
     Ask,
@@ -203,7 +203,7 @@ pub fn plain_range(
         Effort::Ask => byte_count(count, params)?,
     };
     let is_plain = match effort {
-        Effort::None => worker.is_simple && !params.has(unless | Params::MEMORY),
+        Effort::None => worker.is_plain_at(address) && !params.has(unless | Params::MEMORY),
         _ if worker.is_shared() => false,
         Effort::Glance => !params.has(unless | Params::MEMORY) && context.is_known_host(address),
         Effort::Ask if params.has(unless) => false,

@@ -295,16 +295,12 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params,
 ) -> Reply {
-    if !worker.is_simple {
-        cold_path();
-        return receive_anywhere::<false>(worker, buffer, count, tag, mask, params);
-    }
     receive_at_a_glance::<false>(worker, (buffer, count), (tag, mask), (params, Effort::None))
 }
 
 /// With the caller's convention, so that the call is a jump.
 #[inline(never)]
-extern "C" fn receive_anywhere<const MAY_BE_FIRST: bool>(
+extern "C" fn receive_anywhere(
     worker: &Worker,
     buffer: Buffer,
     count: usize,
@@ -312,7 +308,7 @@ extern "C" fn receive_anywhere<const MAY_BE_FIRST: bool>(
     mask: u64,
     params: Params,
 ) -> Reply {
-    receive_at_a_glance::<MAY_BE_FIRST>(
+    receive_at_a_glance::<true>(
         worker,
         (buffer, count),
         (tag, mask),
@@ -338,7 +334,7 @@ fn receive_at_a_glance<const MAY_BE_FIRST: bool>(
     }
     cold_path();
     let receive = match MAY_BE_FIRST {
-        false => receive_anywhere::<true>,
+        false => receive_anywhere,
         true => receive_with_care,
     };
     receive(worker, buffer, count, tag, mask, params)

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use ucp::raw::{self, Engine, Event, MAX_ACTIVE_HEADER, MemoryType, Waker};
-use ucs::Error;
+use ucs::{Error, Heap};
 
 use crate::abi::*;
 use crate::code::{Code, Result, invalid};
@@ -31,6 +31,8 @@ pub struct Worker {
     lock: Option<ReentrantMutex<()>>,
     /// Whether it has no lock, and its context no device: then every buffer is plain.
     pub is_simple: bool,
+    /// Where buffers are plain on any other worker with no lock.
+    heap: Heap,
     pub pool: Pool,
     /// Room for the packed form of short [`generic`] messages.
     pub stages: Pool,
@@ -77,6 +79,10 @@ impl Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             is_simple: thread_mode != UCS_THREAD_MODE_MULTI
                 && (context.raw.memory_types().iter()).all(|it| it == MemoryType::Host),
+            heap: match thread_mode {
+                UCS_THREAD_MODE_MULTI => Heap::NONE,
+                _ => context.raw.heap(),
+            },
             pool: Pool::new(context.user_area)?,
             stages: Pool::new(generic::STAGE)?,
             backlog: RefCell::default(),
@@ -115,6 +121,15 @@ impl Worker {
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
         self.lock.is_some()
+    }
+
+    /// Whether it takes no lock, and this address is plainly in host memory.
+    #[inline(always)]
+    pub fn is_plain_at(&self, address: usize) -> bool {
+        self.is_simple || {
+            cold_path();
+            self.heap.holds(address)
+        }
     }
 
     /// The engine, for a caller that holds the lock.

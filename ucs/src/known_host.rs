@@ -27,9 +27,33 @@ unsafe extern "C" {
 #[cfg(not(target_env = "gnu"))]
 static BREAK: AtomicUsize = AtomicUsize::new(0);
 
+/// What the C library has taken by moving the program's break.
+#[derive(Clone, Copy)]
+pub struct Heap {
+    start: usize,
+}
+
+impl Heap {
+    /// Holds no address.
+    pub const NONE: Self = Self { start: usize::MAX };
+
+    /// Whether it reaches this address now.
+    #[inline(always)]
+    pub fn holds(&self, address: usize) -> bool {
+        self.start <= address && address < BREAK.load(Relaxed)
+    }
+}
+
+impl Default for Heap {
+    fn default() -> Self {
+        let mapping = maps::anonymous(BREAK.load(Relaxed).wrapping_sub(1));
+        mapping.map_or(Self::NONE, |it| Self { start: it.start })
+    }
+}
+
 /// The heap with its arenas, the first thread's stack, and a few ranges that their owner vouches for.
 pub struct KnownHost {
-    heap_start: usize,
+    heap: Heap,
     stack_top: usize,
     arenas: Arenas,
     ranges: [AtomicU64; 4],
@@ -37,9 +61,8 @@ pub struct KnownHost {
 
 impl Default for KnownHost {
     fn default() -> Self {
-        let heap = maps::anonymous(BREAK.load(Relaxed).wrapping_sub(1));
         Self {
-            heap_start: heap.map_or(usize::MAX, |heap| heap.start),
+            heap: Heap::default(),
             // SAFETY: the call only looks a value up. The kernel puts these bytes above the frames.
             stack_top: unsafe { libc::getauxval(libc::AT_RANDOM) } as usize,
             arenas: Arenas::default(),
@@ -49,13 +72,18 @@ impl Default for KnownHost {
 }
 
 impl KnownHost {
+    /// The part that is quickest to test, for a caller that keeps it at hand.
+    pub fn heap(&self) -> Heap {
+        self.heap
+    }
+
     /// False says nothing.
     #[inline(always)]
     pub fn holds(&self, address: usize) -> bool {
         let page = address as u64 >> PAGE_BITS;
         let covers =
             |range: u64| page.wrapping_sub(range >> COUNT_BITS) < range % (1 << COUNT_BITS);
-        (self.heap_start..BREAK.load(Relaxed)).contains(&address)
+        self.heap.holds(address)
             || self.stack_top.wrapping_sub(address) < STACK_REACH
             || self.arenas.holds(address)
             || self.ranges.iter().any(|range| covers(range.load(Relaxed)))

@@ -12,6 +12,6 @@ mod spread;
 mod status;
 
 pub use counters::Counters;
-pub use known_host::KnownHost;
+pub use known_host::{Heap, KnownHost};
 pub use spread::spread;
 pub use status::{Error, Result, Status};

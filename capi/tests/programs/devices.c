@@ -11,7 +11,9 @@ int main(void)
 {
     enum { WINDOW = 200, SIZE = 8 * WINDOW };
     void *context, *requests[2 * WINDOW];
-    char *source, *target, found[SIZE];
+    char *source, *target, found[SIZE], on_stack[SIZE], *on_heap = malloc(SIZE);
+    /* Each kind of host memory is told from the device's in its own way. */
+    char *hosts[] = {incoming, on_heap, on_stack};
 
     CHECK(driver = dlopen(getenv("UCX_CUDA_DRIVER_LIBRARY"), RTLD_NOW));
     CUDA(cuInit, 0);
@@ -21,11 +23,12 @@ int main(void)
     CUDA(cuMemAlloc_v2, &target, (size_t)SIZE);
     open_pair();
 
-    for (int round = 0; round < 3; round++) {
+    for (size_t round = 0; round < 2 * COUNT(hosts); round++) {
+        char *host = hosts[round % COUNT(hosts)];
         refill(SIZE);
         CUDA(cuMemcpy, source, outgoing, (size_t)SIZE);
         for (int i = 0; i < WINDOW; i++) {
-            char *to = (i % 30 == 29 ? target : incoming) + 8 * i;
+            char *to = (i % 30 == 29 ? target : host) + 8 * i;
             requests[i] = ucp_tag_recv_nbx(b.worker, to, 8, i, ALL_BITS, &plain);
         }
         for (int i = 0; i < WINDOW; i++) {
@@ -36,10 +39,11 @@ int main(void)
             OK(finish(requests[i]));
         }
         CUDA(cuMemcpy, found, target, (size_t)SIZE);
-        for (int i = 29; i < WINDOW; i += 30) {
-            memcpy(incoming + 8 * i, found + 8 * i, 8);
+        for (int i = 0; i < WINDOW; i++) {
+            memmove(incoming + 8 * i, (i % 30 == 29 ? found : host) + 8 * i, 8);
         }
         CHECK(arrived(SIZE));
     }
+    free(on_heap);
     return close_pair();
 }

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use ucs::config::{AllowList, Settings, Size};
 use ucs::mpool::PoolConfig;
-use ucs::{Error, KnownHost, Result, Status};
+use ucs::{Error, Heap, KnownHost, Result, Status};
 use uct::registry::{COMPONENTS, for_sockets, is_opt_in};
 use uct::{Component, MemoryDomain, MemoryType, MemoryTypes, Shortcut};
 
@@ -117,6 +117,11 @@ impl Context {
     #[inline(always)]
     pub fn is_known_host(&self, address: usize) -> bool {
         self.devices.is_empty() || self.known_host.holds(address)
+    }
+
+    /// The part of that memory which is quickest to test.
+    pub fn heap(&self) -> Heap {
+        self.known_host.heap()
     }
 
     /// The type of the memory at an address.
