@@ -199,7 +199,8 @@ impl Channel {
         let is_reply = mem::take(&mut self.streak) > 0;
         self.answered = true;
         let len = first.len() + second.len();
-        let spaced = len > CARGO && is_reply && self.producer.is_at_rest() && is_recent_amd();
+        let gains_by_gap = || is_recent_amd() || self.producer.distance.is_near();
+        let spaced = len > CARGO && is_reply && self.producer.is_at_rest() && gains_by_gap();
         let pushed = self.producer.push_quickly(label, spaced, first, second);
         match (is_reply, pushed) {
             (true, true) => self.producer.hand_over(len),
