@@ -14,7 +14,7 @@ use crate::edge::{Fields, field, guard, reply, status};
 use crate::endpoint::{self, Endpoint};
 use crate::params::{Options, Params};
 use crate::request::Kind;
-use crate::submit::{Buffer, at_a_glance, is_brief, lane, leave_row, message, transfer};
+use crate::submit::{Buffer, at_a_glance, lane, leave_row, message, transfer};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -321,11 +321,22 @@ unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: by the contract, the header is readable.
     unsafe {
         match ep.worker().has_row.get() {
-            false => {
-                send_by::<{ lane::SHORTEST }>(ep, id, header, header_len, buffer, count, params)
-            }
+            false => lane_for(count)(ep, id, header, header_len, buffer, count, params),
             true => send_by::<{ lane::IN_ROW }>(ep, id, header, header_len, buffer, count, params),
         }
+    }
+}
+
+type Sender =
+    unsafe extern "C" fn(&Endpoint, u32, *const u8, usize, Buffer, usize, Params) -> Reply;
+
+#[inline(always)]
+fn lane_for(count: usize) -> Sender {
+    match lane::of(count) {
+        lane::SHORTEST => send_by::<{ lane::SHORTEST }>,
+        lane::BRIEF => send_by::<{ lane::BRIEF }>,
+        lane::LINES => send_by::<{ lane::LINES }>,
+        _ => send_by::<{ lane::LONG }>,
     }
 }
 
@@ -355,7 +366,6 @@ unsafe extern "C" fn send_by<const LANE: u8>(
     cold_path();
     let send = match LANE {
         lane::IN_ROW => send_after_row,
-        lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
         _ => send_with_care,
     };
     // SAFETY: the caller's header is readable.
@@ -374,7 +384,7 @@ unsafe extern "C" fn send_after_row(
 ) -> Reply {
     leave_row(ep.worker());
     // SAFETY: the caller's header is readable.
-    unsafe { send_by::<{ lane::SHORTEST }>(ep, id, header, header_len, buffer, count, params) }
+    unsafe { lane_for(count)(ep, id, header, header_len, buffer, count, params) }
 }
 
 /// With the caller's convention, so that the call is a jump.

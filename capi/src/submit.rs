@@ -59,6 +59,8 @@ pub fn at_once<T>(
 
 /// The ways to send at a glance. Each is compiled apart, so that it saves no registers for another.
 pub mod lane {
+    use super::Way;
+
     /// One of the shortest messages, while the worker [has a row](crate::worker::Worker::has_row).
     /// If that fails, the caller [leaves](super::leave_row) the row.
     pub const IN_ROW: u8 = 0;
@@ -70,12 +72,21 @@ pub mod lane {
     /// [simple](crate::worker::Worker::is_simple) worker.
     pub const WORDS_IN_ROW: u8 = 3;
     pub const WORDS: u8 = 4;
-}
+    /// One that is longer than [`BRIEF`], up to where it takes other steps in a ring, and one beyond that.
+    pub const LINES: u8 = 5;
+    pub const LONG: u8 = 6;
 
-/// Whether a message of this length suits [`lane::BRIEF`].
-#[inline(always)]
-pub fn is_brief(count: usize) -> bool {
-    (Way::LONGEST_IN_ROW + 1..=Way::LONGEST).contains(&count)
+    /// The lane for a message of this length outside a row.
+    #[inline(always)]
+    pub fn of(count: usize) -> u8 {
+        const NINE_LINES: usize = 48 + 8 * 64;
+        match count {
+            ..=Way::LONGEST_IN_ROW => SHORTEST,
+            _ if count <= Way::LONGEST_BRIEF => BRIEF,
+            _ if count <= NINE_LINES => LINES,
+            _ => LONG,
+        }
+    }
 }
 
 /// Whether this length is among the shortest, and is copied as two words.
@@ -93,7 +104,7 @@ pub fn at_a_glance<const LANE: u8>(
     send: impl FnOnce(&mut Engine, &[u8], Way) -> bool,
 ) -> bool {
     let fits = match LANE {
-        lane::BRIEF => is_brief(count),
+        lane::BRIEF | lane::LINES | lane::LONG => lane::of(count) == LANE && count <= Way::LONGEST,
         lane::WORDS | lane::WORDS_IN_ROW => is_words(count),
         _ => (1..=Way::LONGEST_IN_ROW).contains(&count),
     };

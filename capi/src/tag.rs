@@ -14,8 +14,7 @@ use crate::generic;
 use crate::params::{Options, Params};
 use crate::request::{Kind, Role};
 use crate::submit::{
-    Buffer, Effort, at_a_glance, bytes_of, is_brief, is_words, lane, leave_row, message, postpone,
-    transfer,
+    Buffer, Effort, at_a_glance, bytes_of, is_words, lane, leave_row, message, postpone, transfer,
 };
 use crate::worker::Worker;
 
@@ -180,8 +179,19 @@ extern "C" fn ucp_tag_send_nbx(
         (true, true) => send_by::<{ lane::WORDS_IN_ROW }>(ep, buffer, count, tag, params),
         (true, false) => send_by::<{ lane::WORDS }>(ep, buffer, count, tag, params),
         (false, true) => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
-        (false, false) => send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
+        (false, false) => send_alone(ep, buffer, count, tag, params),
     }
+}
+
+#[inline(always)]
+fn send_alone(ep: &Endpoint, buffer: Buffer, count: usize, tag: u64, params: Params) -> Reply {
+    let send = match lane::of(count) {
+        lane::SHORTEST => return send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params),
+        lane::BRIEF => send_by::<{ lane::BRIEF }>,
+        lane::LINES => send_by::<{ lane::LINES }>,
+        _ => send_by::<{ lane::LONG }>,
+    };
+    send(ep, buffer, count, tag, params)
 }
 
 #[inline(never)]
@@ -204,7 +214,6 @@ extern "C" fn send_by<const LANE: u8>(
     cold_path();
     let send = match LANE {
         lane::IN_ROW | lane::WORDS_IN_ROW => send_after_row,
-        lane::SHORTEST if is_brief(count) => send_by::<{ lane::BRIEF }>,
         _ => send_with_care,
     };
     send(ep, buffer, count, tag, params)
@@ -219,7 +228,7 @@ extern "C" fn send_after_row(
     params: Params,
 ) -> Reply {
     leave_row(ep.worker());
-    send_by::<{ lane::SHORTEST }>(ep, buffer, count, tag, params)
+    send_alone(ep, buffer, count, tag, params)
 }
 
 /// With the caller's convention, so that the call is a jump.

@@ -8,6 +8,7 @@
 
 mod attr;
 mod cma;
+mod copy;
 mod domain;
 pub mod gpu;
 pub mod hints;
@@ -30,6 +31,7 @@ mod tcp;
 mod worker;
 
 pub use attr::{Attr, Caps, Cost, Scope};
+pub use copy::{Pace, copy};
 pub use domain::{
     Allocation, Component, DmaBuf, Evidence, IfaceEnv, MemoryDomain, Placement, Shortcut,
 };
@@ -37,7 +39,6 @@ pub use gpu::RunningCopy;
 pub use iface::{Activity, Block, Board, BoardWords, Iface, Link, Rest, Sent, Transfer};
 pub use memory::{MemoryType, MemoryTypes};
 pub use private::Private;
-pub use processor::{VECTOR_COPY, is_quicker_in_pieces};
 pub use reactor::{Interest, Readiness, Registrar, Waker};
 pub use registered::{Atomicity, Card, Exposure, Purpose, Registration, RemoteAtomic};
 pub use roster::IfaceId;

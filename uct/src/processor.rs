@@ -13,11 +13,9 @@ pub(crate) static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
 });
 
 /// Whether this is a Zen 4 or later, which are AMD's first with AVX-512.
+#[inline(always)]
 pub(crate) fn is_recent_amd() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return *IS_AMD && is_x86_feature_detected!("avx512f");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    Family::here() == Family::Zen5
 }
 
 /// The kinds of processor that shared memory was tuned on. Any other counts as the nearest of them.
@@ -29,23 +27,17 @@ pub(crate) enum Family {
 }
 
 impl Family {
+    #[inline(always)]
     pub fn here() -> Self {
-        match *IS_AMD {
-            true if is_recent_amd() => Self::Zen5,
-            true => Self::Zen3,
-            false => Self::Xeon,
-        }
+        static HERE: LazyLock<Family> = LazyLock::new(|| match *IS_AMD {
+            #[cfg(target_arch = "x86_64")]
+            true if is_x86_feature_detected!("avx512f") => Family::Zen5,
+            #[cfg(target_arch = "x86_64")]
+            true if is_x86_feature_detected!("avx") => Family::Zen3,
+            _ => Family::Xeon,
+        });
+        *HERE
     }
-}
-
-/// The longest copy that the C library makes with vector moves, before it turns to a string instruction.
-pub const VECTOR_COPY: usize = 2048;
-
-/// Whether a copy of this length, which somebody waits for, ends sooner in pieces of [`VECTOR_COPY`].
-/// From Zen 4 on, the string instruction takes longer to start and suits only a run of copies.
-#[inline(always)]
-pub fn is_quicker_in_pieces(len: usize) -> bool {
-    len > VECTOR_COPY && is_recent_amd()
 }
 
 /// How many calls of [`spin_loop`] take about this long. One takes from 1 to 70 ns.

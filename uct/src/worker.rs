@@ -14,7 +14,7 @@ use crate::processor::IS_AMD;
 use crate::reactor::Reactor;
 use crate::roster::Roster;
 use crate::shm::{INLINE, PAIRED, Shm};
-use crate::{Iface, IfaceEnv, IfaceId, Link, MemoryDomain, Message, Rest, Sink, Waker};
+use crate::{Attr, Iface, IfaceEnv, IfaceId, Link, MemoryDomain, Message, Rest, Sink, Waker};
 
 /// The longest time between two looks at the descriptors while an interface expects data there.
 const WATCHFUL: Duration = Duration::from_micros(8);
@@ -110,7 +110,9 @@ impl Worker {
     }
 
     /// The most bytes that [`send_at_once`](Self::send_at_once) takes.
-    pub const LONGEST_AT_ONCE: usize = 2 * INLINE;
+    pub const LONGEST_AT_ONCE: usize = Attr::MIN_WHOLE;
+    /// The most that it copies without a call.
+    pub const LONGEST_BRIEF: usize = 2 * INLINE;
     /// The most in a row.
     pub const LONGEST_IN_ROW: usize = PAIRED;
 

@@ -266,6 +266,45 @@ static void rows(void)
     OK(finish(ucp_ep_close_nbx(second, &plain)));
 }
 
+static ucs_status_t keep_payload(void *length, const void *header, size_t header_length, void *data,
+                                 size_t found, const ucp_am_recv_param_t *param)
+{
+    memcpy(incoming + 1, data, *(size_t *)length = found);
+    return UCS_OK;
+}
+
+/* Replies on either side of each length at which a send takes other steps, for several laps of a ring. */
+static void replies(void)
+{
+    static const size_t bounds[] = {16, 96, 560, 2048, 4096, 8448};
+    static size_t landed;
+    const ucp_request_param_t eager = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_EAGER};
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = 2, .cb = keep_payload, .arg = &landed};
+
+    OK(ucp_worker_set_am_recv_handler(a.worker, &handler));
+    OK(ucp_worker_set_am_recv_handler(b.worker, &handler));
+    for (size_t i = 0; i < 16384; i++) {
+        outgoing[i] = i % 251 + 1;
+    }
+    for (size_t i = 0; i < 600 * COUNT(bounds); i++) {
+        side_t *from = i % 2 ? &b : &a, *to = i % 2 ? &a : &b;
+        size_t length = bounds[i / 600] + i % 3 - 1;
+        const char *payload = outgoing + i % 67;
+        memset(incoming, landed = 0, length + 2);
+        if (i % 5) {
+            void *request = ucp_tag_recv_nbx(to->worker, incoming + 1, length + 1, i, ALL_BITS, &plain);
+            OK(finish(ucp_tag_send_nbx(from->ep, payload, length, i, &plain)));
+            OK(finish(request));
+        } else {
+            OK(finish(ucp_am_send_nbx(from->ep, 2, NULL, 0, payload, length, &eager)));
+            UNTIL(landed == length);
+        }
+        CHECK(memcmp(incoming + 1, payload, length) == 0 && !incoming[0] && !incoming[length + 1]);
+    }
+}
+
 int main(void)
 {
     open_pair();
@@ -279,5 +318,6 @@ int main(void)
     windows();
     many_requests();
     rows();
+    replies();
     return close_pair();
 }

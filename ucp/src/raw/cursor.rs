@@ -8,13 +8,10 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use ucs::Status;
-use uct::{Block, MemoryType, RunningCopy};
+use uct::{Block, MemoryType, Pace, RunningCopy};
 
 use super::direct::Direction;
 use super::{Context, Data, Iov, Packer};
-
-/// A reader gains from pieces only up to this length.
-const LONGEST_IN_PIECES: usize = 4200;
 
 #[derive(Clone, Copy, Debug)]
 enum Shape {
@@ -73,30 +70,15 @@ impl Spot {
     /// Copies `bytes` to its start, if they fit.
     #[inline(always)]
     pub fn fill(&mut self, bytes: &[u8]) {
+        self.fill_at(Pace::Run, bytes);
+    }
+
+    /// The same for a copy that may not be one of a run.
+    #[inline(always)]
+    pub fn fill_at(&mut self, pace: Pace, bytes: &[u8]) {
         if bytes.len() <= self.0.len {
             // SAFETY: the range is empty, or writable by the promise of `Cursor::new` or `Spot::new`.
-            unsafe { copy(bytes.as_ptr(), self.0.address as *mut u8, bytes.len()) };
-        }
-    }
-
-    /// The same for a message that came alone.
-    #[inline(always)]
-    pub fn fill_alone(&mut self, bytes: &[u8]) {
-        let len = bytes.len();
-        match len <= LONGEST_IN_PIECES && uct::is_quicker_in_pieces(len) {
-            true => Self(self.0).fill_in_pieces(bytes),
-            false => self.fill(bytes),
-        }
-    }
-
-    #[cold]
-    fn fill_in_pieces(mut self, bytes: &[u8]) {
-        if bytes.len() <= self.0.len {
-            for piece in bytes.chunks(uct::VECTOR_COPY) {
-                self.fill(piece);
-                self.0.address += piece.len();
-                self.0.len -= piece.len();
-            }
+            unsafe { copy(bytes.as_ptr(), self.0.address as *mut u8, bytes.len(), pace) };
         }
     }
 }
@@ -323,6 +305,7 @@ impl Cursor {
                 bytes.as_ptr(),
                 (address + self.offset) as *mut u8,
                 bytes.len(),
+                Pace::Run,
             )
         };
         self.offset += bytes.len();
@@ -360,6 +343,7 @@ impl Cursor {
                 (address + self.offset) as *const u8,
                 into.as_mut_ptr(),
                 count,
+                Pace::Run,
             )
         };
         self.offset += count;
@@ -415,12 +399,12 @@ impl Cursor {
     }
 }
 
-/// `ptr::copy`, without a call for the sizes whose rate matters most.
+/// [`uct::copy`], without a call for the sizes whose rate matters most.
 ///
 /// # Safety
 /// As for that function.
 #[inline(always)]
-unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+unsafe fn copy(source: *const u8, target: *mut u8, len: usize, pace: Pace) {
     // SAFETY: both words lie within `len` bytes, and are read before either is written.
     unsafe {
         if Spot::is_short(len) {
@@ -429,7 +413,7 @@ unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
                 target.add(at).cast::<u64>().write_unaligned(word);
             }
         } else {
-            ptr::copy(source, target, len);
+            uct::copy(source, target, len, pace);
         }
     }
 }
@@ -487,22 +471,4 @@ unsafe fn copy_unseen(target: usize, source: usize, len: usize) {
     static COPY: Copy = memmove;
     // SAFETY: the caller's promise.
     unsafe { ptr::read_volatile(&raw const COPY)(target as _, source as _, len) };
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Only some processors copy in pieces, so other tests may never do.
-    #[test]
-    fn pieces_fill_exactly_the_message_and_only_if_it_fits() {
-        let bytes: Vec<u8> = (0..5001).map(|at| (at % 251 + 1) as u8).collect();
-        for len in [2048, 2049, 2056, 4096, 5000, 5001] {
-            let mut buffer = [0; 5008];
-            let address = buffer.as_mut_ptr().expose_provenance();
-            Spot(Iov { address, len: 5000 }).fill_in_pieces(&bytes[..len]);
-            let (filled, rest) = buffer.split_at(if len <= 5000 { len } else { 0 });
-            assert!(bytes.starts_with(filled) && rest.iter().all(|&byte| byte == 0));
-        }
-    }
 }

@@ -63,7 +63,7 @@ impl Engine {
         self.post_send(to.0, send, &[], cursor.moved(), cookie)
     }
 
-    /// Sends a brief tagged message if that takes no decision, and returns whether it did.
+    /// Sends a tagged message if that takes no decision, and returns whether it did.
     #[inline(always)]
     pub fn tag_send_at_once(&mut self, to: EndpointId, tag: u64, bytes: &[u8], way: Way) -> bool {
         let (id, word) = (id::TAG, tag);

@@ -302,8 +302,7 @@ impl Engine {
         if endpoint.phase == Phase::Open && endpoint.status.is_ok() && !endpoint.throttled {
             endpoint.inline_below = endpoint.plan.short_below;
             let is_express = |route: &Route| {
-                endpoint.inline_below > Worker::LONGEST_AT_ONCE
-                    && self.net.sends_at_once(route.iface)
+                endpoint.inline_below > Worker::LONGEST_BRIEF && self.net.sends_at_once(route.iface)
             };
             endpoint.express = (endpoint.route.filter(is_express)).map_or(Link::NONE, |it| it.link);
         }

@@ -46,7 +46,7 @@ impl Outbound {
     }
 }
 
-/// How a brief message goes at once.
+/// How a message goes at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Way {
@@ -57,8 +57,9 @@ pub enum Way {
 }
 
 impl Way {
-    /// The most bytes in a message that goes alone, and in one of a row.
+    /// The most bytes in a message that goes alone, in one that takes few steps, and in one of a row.
     pub const LONGEST: usize = uct::Worker::LONGEST_AT_ONCE;
+    pub const LONGEST_BRIEF: usize = uct::Worker::LONGEST_BRIEF;
     pub const LONGEST_IN_ROW: usize = uct::Worker::LONGEST_IN_ROW;
 }
 
@@ -112,9 +113,11 @@ impl Engine {
     #[inline(always)]
     fn send_alone(&mut self, to: Key, message: Message<'_>) -> Option<()> {
         let core = &mut self.core;
-        (message.bytes.len() <= Way::LONGEST && core.budget > 0).then_some(())?;
-        let link = core.endpoints.get(to)?.express;
-        if self.net.send_at_once(link, message)? {
+        let (endpoint, len) = (core.endpoints.get(to)?, message.bytes.len());
+        // An express link takes any brief message.
+        let is_eager = len <= Way::LONGEST_BRIEF || len < endpoint.inline_below;
+        (is_eager && core.budget > 0).then_some(())?;
+        if self.net.send_at_once(endpoint.express, message)? {
             core.row_owner = to.to_bits();
         }
         Some(())

@@ -15,6 +15,7 @@ use rustix::mm::{Advice, madvise};
 use ucs::Result;
 
 use super::ring::{INLINE, LINE, Memory, PAIRED};
+use crate::copy::Pace;
 use crate::hints::{demote, prefetch_for_reading, prefetch_for_writing};
 use crate::shared_memory::Mapping;
 use crate::{Attr, BoardWords};
@@ -184,7 +185,7 @@ impl Line {
         assert!(bytes.len() <= CARGO && at <= CARGO - bytes.len());
         let start = self.bytes.as_ptr().cast::<u8>().cast_mut();
         // SAFETY: the range is inside atomics, which nothing borrows as plain bytes.
-        unsafe { copy(bytes, start.add(at)) };
+        unsafe { copy(bytes, start.add(at), Pace::Awaited) };
     }
 }
 
@@ -193,7 +194,7 @@ impl Line {
 /// # Safety
 /// `to` must be writable for all of `bytes`, and apart from them.
 #[inline(always)]
-unsafe fn copy(bytes: &[u8], to: *mut u8) {
+unsafe fn copy(bytes: &[u8], to: *mut u8, pace: Pace) {
     let (from, len) = (bytes.as_ptr(), bytes.len());
     // Copies `size` bytes at `offset`. With a constant size, that is one move.
     // SAFETY: every use stays below `len`.
@@ -204,7 +205,8 @@ unsafe fn copy(bytes: &[u8], to: *mut u8) {
         part(0, 8);
         part(len - 8, 8);
     } else if len > 2 * INLINE {
-        part(0, len);
+        // SAFETY: the caller's promise.
+        unsafe { crate::copy(from, to, len, pace) };
     } else if len > INLINE {
         part(0, INLINE);
         part(len - INLINE, INLINE);
@@ -299,9 +301,9 @@ impl Memory for Ring {
     }
 
     #[inline(always)]
-    fn write(&self, at: usize, bytes: &[u8]) {
+    fn write(&self, at: usize, bytes: &[u8], pace: Pace) {
         // SAFETY: the range is inside the ring, and nothing borrows a ring's free room.
-        unsafe { copy(bytes, self.locate(at, bytes.len())) };
+        unsafe { copy(bytes, self.locate(at, bytes.len()), pace) };
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use std::hint::cold_path;
 use std::mem;
 
 use ucs::slab::{Key, Slab};
-use uct::{Burst, Message};
+use uct::{Burst, Message, Pace};
 
 use self::index::{Index, Miss};
 use super::cursor::Spot;
@@ -187,7 +187,7 @@ impl Shelf {
         let (mut spot, cookie) = place.end();
         match Spot::is_short(bytes.len()) || !self.is_empty() {
             true => spot.fill(bytes),
-            false => spot.fill_alone(bytes),
+            false => spot.fill_at(Pace::Awaited, bytes),
         }
         Some(cookie)
     }

@@ -24,6 +24,7 @@ pub use self::consumer::Burst;
 pub(super) use self::consumer::Consumer;
 pub(super) use self::producer::{Budget, Producer};
 pub(super) use self::row::Row;
+use crate::copy::Pace;
 pub(super) use crate::hints::LINE;
 
 const HALF: usize = LINE / 2;
@@ -72,7 +73,7 @@ pub(super) trait Memory {
     fn load(&self, at: usize, order: Ordering) -> u64;
     fn store(&self, at: usize, word: u64, order: Ordering);
     fn read(&self, range: Range<usize>) -> Self::Bytes<'_>;
-    fn write(&self, at: usize, bytes: &[u8]);
+    fn write(&self, at: usize, bytes: &[u8], pace: Pace);
     fn load_credit(&self, order: Ordering) -> u64;
     fn store_credit(&self, credit: u64, order: Ordering);
     /// Frees the memory from `at` on, if it can. That leaves zeros.

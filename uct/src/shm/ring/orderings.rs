@@ -65,7 +65,7 @@ impl Memory for Modelled {
         }
     }
 
-    fn write(&self, at: usize, bytes: &[u8]) {
+    fn write(&self, at: usize, bytes: &[u8], _: Pace) {
         if !bytes.is_empty() {
             self.half(at).payload.with_mut(|_| ());
         }

@@ -1,5 +1,6 @@
 //! The end that writes records, and decides on the ring's size and on where its lines should be.
 
+use std::hint::cold_path;
 use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -7,7 +8,8 @@ use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, PLAIN, SPACED, WANTS_CREDIT, WRAP};
 use super::{PAIRED, Row, gap, line_start, record_end, record_size};
-use crate::processor::{VECTOR_COPY, is_quicker_in_pieces, is_recent_amd};
+use crate::copy::{BELOW_STRINGS, Pace};
+use crate::processor::is_recent_amd;
 use crate::shm::distance::Distance;
 
 /// From this length, a record's lines are worth fetching together.
@@ -146,9 +148,17 @@ impl<M: Memory> Producer<M> {
         first: &[u8],
         second: &[u8],
     ) -> bool {
-        let flags = if spaced { SPACED } else { 0 };
-        if record_end(self.tail, first.len() + second.len()) + gap(flags) >= self.limit {
-            return false;
+        let mut flags = if spaced { SPACED } else { 0 };
+        let len = first.len() + second.len();
+        let end = record_end(self.tail, len) + gap(flags);
+        if end >= self.limit {
+            cold_path();
+            // A long record is often the one that must ask for credit, and that takes no decision.
+            if len < LONG || self.limit == 0 || end >= self.room_end() {
+                return false;
+            }
+            flags |= self.ask_for_credit(end, len);
+            self.limit = self.room_end().min(self.credit_due);
         }
         self.publish(label, flags, first, second);
         true
@@ -228,8 +238,7 @@ impl<M: Memory> Producer<M> {
         self.limit = 0;
         let (mut flags, end) = (0, record_end(self.tail, len));
         if wrap_at.is_some() || end >= self.credit_due {
-            flags = WANTS_CREDIT | if self.is_plain(len) { PLAIN } else { 0 };
-            self.credit_due = line_start(end) + self.size.min(M::USUAL_SIZE) / 4;
+            flags = self.ask_for_credit(end, len);
         }
         self.publish(label, flags, first, second);
         if let Some(at) = wrap_at {
@@ -238,11 +247,24 @@ impl<M: Memory> Producer<M> {
             self.is_cramped = false;
         }
 
-        self.limit = self.lap().min(self.credit_due);
-        if self.head > self.tail {
-            self.limit = self.limit.min(self.head);
-        }
+        self.limit = self.room_end().min(self.credit_due);
         Ok(true)
+    }
+
+    /// A record that ends below this is known to fit.
+    #[inline(always)]
+    fn room_end(&self) -> usize {
+        match self.head > self.tail {
+            true => self.lap().min(self.head),
+            false => self.lap(),
+        }
+    }
+
+    /// Returns the flags for a record that has `len` bytes and ends at `end`.
+    #[inline(always)]
+    fn ask_for_credit(&mut self, end: usize, len: usize) -> u64 {
+        self.credit_due = line_start(end) + self.size.min(M::USUAL_SIZE) / 4;
+        WANTS_CREDIT | if self.is_plain(len) { PLAIN } else { 0 }
     }
 
     /// Whether a record of this length is best just copied, with no line moved ahead of time. Only
@@ -274,19 +296,17 @@ impl<M: Memory> Producer<M> {
         if (LONG..=M::MAX_BYTES).contains(&len) && !self.distance.is_near() {
             self.memory.fetch_for_writing(at..end + LINE);
         }
-        let is_string = is_quicker_in_pieces(len) && self.is_plain(len);
+        // Only replies are spaced, and somebody waits for those.
+        let is_awaited = flags & SPACED != 0 && len <= M::MAX_BYTES;
+        let pace = if is_awaited { Pace::Awaited } else { Pace::Run };
+        let is_string = !is_awaited && len > BELOW_STRINGS && is_recent_amd() && self.is_plain(len);
         // A string instruction would wait for that header's line. Other copies hide the wait.
         if !is_string {
             self.clear_next_header(end, len);
         }
-        self.memory.write(end - len, first);
+        self.memory.write(end - len, first, pace);
         let follows_others = self.burst > 2 * (end - at);
-        // Only replies are spaced, and somebody waits for those.
-        if is_string && flags & SPACED != 0 && len <= M::MAX_BYTES {
-            self.write_in_pieces(end - second.len(), second);
-        } else {
-            self.memory.write(end - second.len(), second);
-        }
+        self.memory.write(end - second.len(), second, pace);
         if is_string {
             self.clear_next_header(end, len);
         }
@@ -324,13 +344,6 @@ impl<M: Memory> Producer<M> {
             let step = if len >= LONG { 0 } else { CLEAR_STEP };
             self.clean = (end + step).min(self.limit).max(end + LINE);
             self.memory.clear(end..self.clean);
-        }
-    }
-
-    #[inline(never)]
-    fn write_in_pieces(&self, at: usize, bytes: &[u8]) {
-        for (at, piece) in (at..).step_by(VECTOR_COPY).zip(bytes.chunks(VECTOR_COPY)) {
-            self.memory.write(at, piece);
         }
     }
 

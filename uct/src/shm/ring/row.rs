@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{HALF, LINE, MESSAGE, Memory, PAIRED};
+use crate::copy::Pace;
 
 /// A reader that has caught up takes the next lines too, as its processor reads ahead. This much is
 /// taken back together, or each store would wait for its own line.
@@ -55,7 +56,7 @@ impl<M: Memory> Row<M> {
         if !ends_line {
             memory.store(end, 0, Relaxed);
         }
-        memory.write(end - len, bytes);
+        memory.write(end - len, bytes, Pace::Run);
         memory.store(at + 8, word, Relaxed);
         let header = MESSAGE | u64::from(id) << 8 | (len as u64) << 32;
         // Pairs with the loads in `Consumer`.

@@ -35,14 +35,14 @@ impl Memory for Plain {
     }
 
     fn store(&self, at: usize, word: u64, _: Ordering) {
-        self.write(at, &word.to_ne_bytes());
+        self.write(at, &word.to_ne_bytes(), Pace::Run);
     }
 
     fn read(&self, range: Range<usize>) -> Vec<u8> {
         self.bytes[range].iter().map(Cell::get).collect()
     }
 
-    fn write(&self, at: usize, bytes: &[u8]) {
+    fn write(&self, at: usize, bytes: &[u8], _: Pace) {
         let cells = &self.bytes[at..at + bytes.len()];
         cells
             .iter()
@@ -334,6 +334,25 @@ fn long_replies_double_a_ring_once_unless_it_is_roomy() {
         }
         assert_eq!(rig.producer.growth(), growth, "{len}");
     }
+}
+
+#[test]
+fn a_long_record_asks_for_credit_without_a_decision() {
+    let mut rig = Rig::new(0);
+    assert!(rig.push(8).unwrap());
+    let mut push = |len| {
+        rig.producer
+            .push_quickly(Label::Body, false, &[], &vec![1; len])
+    };
+    // Both reach the first quarter of the ring, and a third long one would end behind its lap.
+    assert_eq!(
+        [300, 400, 400, 400].map(&mut push),
+        [false, true, true, false]
+    );
+    rig.consumer.pop().unwrap();
+    assert!(!rig.consumer.owes_credit());
+    assert_eq!(rig.consumer.pop(), Ok(Some((Label::Body, vec![1; 400]))));
+    assert!(rig.consumer.owes_credit());
 }
 
 #[test]
