@@ -6,14 +6,8 @@
 
 use std::ptr;
 
-use crate::processor::Family;
-
 /// The longest copy that the C library makes with vector moves.
 pub(crate) const BELOW_STRINGS: usize = 2048;
-/// A longer copy is left to the C library, which may bypass the caches.
-const LONGEST_ON_ZEN3: usize = 512 << 10;
-/// From Zen 4 on, the loop is used up to a ring's longest record.
-const LONGEST_AWAITED: usize = 17 << 10;
 
 /// What a copy is part of. From Zen 4 on, the string instruction is slow to start, and suits only a run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,38 +24,47 @@ pub enum Pace {
 /// As for that function.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, pace: Pace) {
+    // A sanitizer cannot see into assembly.
+    #[cfg(all(target_arch = "x86_64", not(any(fuzzing, sanitizing))))]
+    if len > BELOW_STRINGS {
+        // SAFETY: the caller's promise, and the length suits.
+        return unsafe { vectors::copy_long(from, to, len, pace) };
+    }
+    let _ = pace;
     // SAFETY: the caller's promise.
-    unsafe {
-        match len > BELOW_STRINGS {
-            true => copy_long(from, to, len, pace),
-            false => ptr::copy(from, to, len),
-        }
-    }
-}
-
-/// # Safety
-/// The same, with more than [`BELOW_STRINGS`] bytes.
-#[inline(never)]
-unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, pace: Pace) {
-    let is_apart = from.addr().abs_diff(to.addr()) >= len;
-    // SAFETY: the caller's promise, and each family has those vectors.
-    unsafe {
-        match Family::here() {
-            #[cfg(target_arch = "x86_64")]
-            Family::Zen5 if is_apart && pace == Pace::Awaited && len <= LONGEST_AWAITED => {
-                vectors::by_64(from, to, len);
-            }
-            #[cfg(target_arch = "x86_64")]
-            Family::Zen3 if is_apart && len <= LONGEST_ON_ZEN3 => vectors::by_32(from, to, len),
-            _ => ptr::copy(from, to, len),
-        }
-    }
+    unsafe { ptr::copy(from, to, len) }
 }
 
 /// In assembly, as the compiler would turn a loop back into a call.
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(any(fuzzing, sanitizing))))]
 mod vectors {
     use std::arch::asm;
+    use std::ptr;
+
+    use super::Pace;
+    use crate::processor::Family;
+
+    /// A longer copy is left to the C library, which may bypass the caches.
+    const LONGEST_ON_ZEN3: usize = 512 << 10;
+    /// From Zen 4 on, the loop is used up to a ring's longest record.
+    const LONGEST_AWAITED: usize = 17 << 10;
+
+    /// # Safety
+    /// As for [`ptr::copy`], with at least 512 bytes.
+    #[inline(never)]
+    pub unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, pace: Pace) {
+        let is_apart = from.addr().abs_diff(to.addr()) >= len;
+        // SAFETY: the caller's promise, and each family has those vectors.
+        unsafe {
+            match Family::here() {
+                Family::Zen5 if is_apart && pace == Pace::Awaited && len <= LONGEST_AWAITED => {
+                    by_64(from, to, len);
+                }
+                Family::Zen3 if is_apart && len <= LONGEST_ON_ZEN3 => by_32(from, to, len),
+                _ => ptr::copy(from, to, len),
+            }
+        }
+    }
 
     /// Loads vectors at an offset, and then stores them.
     macro_rules! block {
@@ -133,11 +136,9 @@ mod tests {
 
     /// Copies every length around the loops' bounds, at many alignments, and checks the bytes beside it too.
     fn check(copy: impl Fn(*const u8, *mut u8, usize)) {
-        let source: Vec<u8> = (0..LONGEST_AWAITED + 400)
-            .map(|at| (at % 251 + 1) as u8)
-            .collect();
+        let source: Vec<u8> = (0..18 << 10).map(|at| (at % 251 + 1) as u8).collect();
         let near = |bound: usize| bound..bound + 260;
-        for len in [512, BELOW_STRINGS - 2, LONGEST_AWAITED - 130]
+        for len in [512, BELOW_STRINGS - 2, (17 << 10) - 130]
             .into_iter()
             .flat_map(near)
         {
@@ -161,11 +162,16 @@ mod tests {
             // SAFETY: `check` passes valid ranges.
             check(|from, to, len| unsafe { copy(from, to, len, pace) });
         }
-        // One processor takes only one of the loops by itself.
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx") {
-            // SAFETY: they are also apart and long enough, and the processor has the vectors.
-            check(|from, to, len| unsafe { vectors::by_32(from, to, len) });
+        // One processor takes at most one of the loops by itself.
+        #[cfg(all(target_arch = "x86_64", not(any(fuzzing, sanitizing))))]
+        // SAFETY: the ranges are also apart and long enough, and the processor has the vectors.
+        unsafe {
+            if is_x86_feature_detected!("avx") {
+                check(|from, to, len| vectors::by_32(from, to, len));
+            }
+            if is_x86_feature_detected!("avx512f") {
+                check(|from, to, len| vectors::by_64(from, to, len));
+            }
         }
     }
 

@@ -93,7 +93,7 @@ pub(super) struct Peer {
 pub(super) struct Endpoint {
     /// Host messages shorter than this skip the queue. Zero while anything could be overtaken.
     pub inline_below: usize,
-    /// The route's link while the shortest messages may [go at once](uct::Worker::send_at_once) on it.
+    /// The route's link while eager messages may [go at once](uct::Worker::send_at_once) on it.
     pub express: Link,
     /// The link that we send on.
     pub route: Option<Route>,
