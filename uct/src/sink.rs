@@ -44,6 +44,12 @@ pub trait Sink {
     /// A message arrived.
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow;
 
+    /// Whether it may answer a message with this id by [`Flow::Borrow`]. If not, a transport may
+    /// spare itself a copy.
+    fn may_borrow(&self, _id: u8) -> bool {
+        true
+    }
+
     /// Messages of one id and length arrived. Returns how many of the first ones the sink has
     /// consumed, and its answer to those. The transport then delivers the others one by one.
     fn burst(&mut self, _token: u64, _burst: Burst<'_>) -> (usize, Flow) {

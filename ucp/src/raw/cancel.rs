@@ -27,6 +27,7 @@ impl Engine {
     /// Like [`cancel`](Self::cancel), but a send that ends as canceled is never received, as MPI
     /// requires. So the peer decides about a send that it may have whole without our knowing.
     pub fn recall(&mut self, request: RequestId) {
+        self.core.ensure_request(request.0);
         let Some(&Request {
             op: Op::Send(ref send),
             endpoint: Some(to),
@@ -61,10 +62,8 @@ impl Engine {
 
     /// Whether the peer may act on a request although it is canceled now.
     pub fn may_take_effect(&self, request: RequestId) -> bool {
-        self.core
-            .requests
-            .get(request.0)
-            .is_some_and(|request| match &request.op {
+        self.core.unconfirmed.contains(request.0)
+            || (self.core.requests.get(request.0)).is_some_and(|request| match &request.op {
                 Op::Send(send) => {
                     send.announced && (send.sync || send.active.is_some() || send.lent)
                 }
@@ -75,9 +74,7 @@ impl Engine {
 
     /// Cancels a request; if `firm`, even at the price of a message that it has matched.
     pub(super) fn abandon(&mut self, key: Key, status: Status, firm: bool) {
-        if !self.core.requests.contains(key) {
-            self.core.clear_shelf();
-        }
+        self.core.ensure_request(key);
         let Some(request) = self.core.requests.get_mut(key) else {
             return;
         };

@@ -375,6 +375,7 @@ impl Core {
         if self.endpoints[key].requests == 0 {
             return;
         }
+        self.promote_syncs();
         let involved = self
             .requests
             .iter()

@@ -32,8 +32,9 @@ use super::select::Plan;
 use super::shelf::Shelf;
 use super::sockets::Sockets;
 use super::stage::Stage;
+use super::synchronous::Unconfirmed;
 use super::timers::Timer;
-use super::wire::{self, id};
+use super::wire;
 use super::{ActiveMessage, Context, Event, Outcome};
 
 /// The bytes that may be sent between two progress calls. It bounds the time of one call, and how
@@ -90,8 +91,6 @@ pub(super) enum Chore {
     Redial(u64, usize),
     /// Accept a client on its socket, as the link on this transport has failed.
     Stay(Key, &'static str, Status),
-    /// Tell this endpoint's peer that its synchronous or offered send has been received.
-    Confirm(Key, u64),
     /// Fetch a matched offer.
     Fetch(Key),
     /// Complete the stream receive that has got some bytes from this endpoint.
@@ -117,6 +116,7 @@ pub(super) struct Core {
     pub held: Slab<Message>,
     pub receives: Receives,
     pub shelf: Shelf,
+    pub unconfirmed: Unconfirmed,
     pub inbox: Inbox,
     pub unexpected: Unexpected,
     pub pool: BufferPool,
@@ -126,6 +126,8 @@ pub(super) struct Core {
     pub chores: VecDeque<Chore>,
     /// How many of those are reads that may wait for the next progress call.
     pub put_off: usize,
+    /// Peers' requests that a `MATCHED` has yet to name, with their endpoints.
+    pub confirmations: Vec<(Key, u64)>,
     /// Endpoints with something to send or to conclude.
     pub busy: VecDeque<Key>,
     /// Endpoints whose peers were told to hold back.
@@ -194,6 +196,7 @@ impl Engine {
             held: Slab::new(),
             receives: Receives::new(),
             shelf: Shelf::default(),
+            unconfirmed: Unconfirmed::default(),
             inbox: Inbox::new(),
             unexpected: Unexpected::new(),
             pool: BufferPool::new(&context.pool),
@@ -202,6 +205,7 @@ impl Engine {
             events: Events::default(),
             chores: VecDeque::new(),
             put_off: 0,
+            confirmations: Vec::new(),
             busy: VecDeque::new(),
             throttling: Vec::new(),
             readable: VecDeque::new(),
@@ -314,9 +318,17 @@ impl Engine {
     #[inline(never)]
     fn catch_up(&mut self) -> usize {
         // This is often all there is, and two programs are waiting for it.
-        if self.confirm_next() && !self.core.is_behind() && !self.core.unpushed {
-            return 1;
+        if !self.core.confirmations.is_empty() {
+            self.send_confirmations();
+            if !self.core.is_behind() && !self.core.unpushed {
+                return 1;
+            }
         }
+        self.do_the_rest()
+    }
+
+    #[inline(never)]
+    fn do_the_rest(&mut self) -> usize {
         // More offers are likely behind one that leaves receives posted, and they move faster together.
         if matches!(self.core.chores.front(), Some(Chore::Fetch(_)))
             && self.core.after_match() == Flow::Continue
@@ -334,22 +346,6 @@ impl Engine {
         usize::from(self.core.budget != BUDGET)
     }
 
-    /// Does the next chore if it is a confirmation, and returns whether it was.
-    #[inline(always)]
-    pub(super) fn confirm_next(&mut self) -> bool {
-        let Some(&Chore::Confirm(endpoint, request)) = self.core.chores.front() else {
-            return false;
-        };
-        self.core.chores.pop_front();
-        self.confirm(endpoint, request);
-        true
-    }
-
-    #[inline]
-    fn confirm(&mut self, to: Key, request: u64) {
-        self.say(to, id::MATCHED, request, [&[]; 2]);
-    }
-
     #[inline(never)]
     fn poll_again(&mut self) {
         self.net.progress(&mut self.core);
@@ -362,6 +358,7 @@ impl Engine {
             while let Some(chore) = self.core.chores.pop_front() {
                 self.perform(chore);
             }
+            self.send_confirmations();
             // Starting one further on each time shares the budget fairly.
             if let Some(first) = self.core.busy.pop_front() {
                 self.core.busy.push_back(first);
@@ -376,7 +373,7 @@ impl Engine {
                     endpoint.listed_busy = false;
                 }
             }
-            if self.core.chores.is_empty() {
+            if self.core.chores.is_empty() && self.core.confirmations.is_empty() {
                 break;
             }
         }
@@ -416,7 +413,6 @@ impl Engine {
             }
             Chore::Redial(ticket, skip) => self.redial(ticket, skip),
             Chore::Stay(endpoint, failed, cause) => self.stay(endpoint, failed, cause),
-            Chore::Confirm(endpoint, request) => self.confirm(endpoint, request),
             Chore::Fetch(offer) => self.fetch(offer),
             Chore::Filled(endpoint) => self.core.stream_filled(endpoint),
             Chore::Stripe(request) => self.stripe(request),
@@ -433,7 +429,7 @@ impl Engine {
     /// Ends a call that may have left work: does what is not put off, and wakes a sleeper that has more.
     #[inline]
     pub(super) fn settle(&mut self) {
-        if self.core.chores.len() > self.core.put_off || !self.core.busy.is_empty() {
+        if self.core.chores.len() > self.core.put_off || self.core.has_output() {
             self.advance();
         }
         self.rouse();
@@ -515,15 +511,15 @@ impl Engine {
 }
 
 impl Core {
-    #[inline]
-    fn has_work(&self) -> bool {
-        !self.chores.is_empty() || !self.busy.is_empty()
+    #[inline(always)]
+    fn has_output(&self) -> bool {
+        self.busy.len() | self.confirmations.len() != 0
     }
 
     /// Whether progress has more to do than to poll.
     #[inline(always)]
     fn is_behind(&self) -> bool {
-        self.has_work() || !self.timers.is_empty() || !self.throttling.is_empty()
+        self.has_output() | (self.chores.len() | self.timers.len() | self.throttling.len() != 0)
     }
 
     /// A copy of `bytes` from the pool, if there are any.

@@ -108,6 +108,9 @@ impl Core {
 
     /// Adds a request that ends once the endpoint's present `duty` is done.
     fn wait(&mut self, to: Key, wait: Wait, duty: Duty, cookie: Option<u64>) -> Key {
+        if duty == Duty::CLOSE {
+            self.promote_syncs();
+        }
         let endpoint = &mut self.endpoints[to];
         let ping = std::mem::take(&mut endpoint.waits.unconfirmed);
         if ping

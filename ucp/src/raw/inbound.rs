@@ -220,6 +220,9 @@ impl Core {
     }
 
     pub fn acknowledged(&mut self, from: Key, request: u64, ack: wire::Ack) {
+        if Key::from_bits(request).is_some_and(|it| !self.requests.contains(it)) {
+            self.promote_syncs();
+        }
         let Some((key, request)) = self.named(from, request) else {
             return;
         };
@@ -241,18 +244,6 @@ impl Core {
                     send.sync = false;
                 }
             }
-        }
-    }
-
-    fn matched(&mut self, from: Key, first: u64, others: &[u8]) {
-        // A chain of the two would keep the loop's body out of line.
-        let (mut next, mut others) = (Some(first), others.as_chunks().0.iter());
-        while let Some(request) = next {
-            match self.named(from, request) {
-                Some((key, request)) if request.is_bare_send() => self.finish_bare_send(from, key),
-                _ => self.acknowledged(from, request, wire::Ack::default()),
-            }
-            next = others.next().map(|&it| u64::from_le_bytes(it));
         }
     }
 
@@ -302,46 +293,55 @@ impl Core {
         Some((path, self.paths.get(path)?.endpoint))
     }
 
-    /// Gives `handler` a message with its path and endpoint, if the peer has said who it is.
+    /// The same if the peer has said who it is. One level of `Option` stays in registers.
+    #[inline(always)]
+    fn known_sender(&self, token: u64) -> Option<(Key, Key)> {
+        let path = Key::from_bits(token)?;
+        Some((path, self.paths.get(path)?.endpoint?))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn stranger_spoke(&mut self, token: u64, message: &Message<'_>) -> Flow {
+        match self.sender(token) {
+            Some((path, _)) => self.introduced(path, *message),
+            None => Flow::Pause,
+        }
+    }
+
     #[inline(never)]
     fn handle(
         &mut self,
-        token: u64,
+        from: Key,
         message: &Message<'_>,
-        handler: impl FnOnce(&mut Self, Key, Key, &Message<'_>) -> Result<Flow, Status>,
+        handler: impl FnOnce(&mut Self, Key, &Message<'_>) -> Result<Flow, Status>,
     ) -> Flow {
-        let Some((path, Some(from))) = self.sender(token) else {
-            cold_path();
-            return match self.sender(token) {
-                Some((path, _)) => self.introduced(path, *message),
-                None => Flow::Pause,
-            };
-        };
-        let result = handler(self, path, from, message);
+        let result = handler(self, from, message);
         self.or_fail(from, result)
     }
 
     /// Each of the frequent kinds has a function of its own, which saves no more registers than it needs.
     #[inline(never)]
-    fn sort(&mut self, token: u64, message: &Message<'_>) -> Flow {
+    fn sort(&mut self, from: Key, message: &Message<'_>) -> Flow {
         match message.id {
-            id::TAG => self.handle(token, message, |core, _, from, it| {
+            id::TAG => self.handle(from, message, |core, from, it| {
                 core.tag_arrived(from, it.word, it.bytes)
             }),
-            id::ACTIVE => self.handle(token, message, |core, _, from, it| {
+            id::ACTIVE => self.handle(from, message, |core, from, it| {
                 core.copy_active(from, it.word, it.bytes)
             }),
-            id::TAG_LONG => self.handle(token, message, |core, _, from, it| {
-                core.long_tag_arrived(from, it.word, it.bytes)
+            id::TAG_LONG => self.handle(from, message, |core, from, it| {
+                (core.deliver_sync(from, it.word, it.bytes))
+                    .map_or_else(|| core.long_tag_arrived(from, it.word, it.bytes), Ok)
             }),
-            id::MATCHED => self.handle(token, message, |core, _, from, it| {
+            id::MATCHED => self.handle(from, message, |core, from, it| {
                 core.matched(from, it.word, it.bytes);
                 Ok(Flow::Continue)
             }),
-            id::STREAM => self.handle(token, message, |core, _, from, it| {
+            id::STREAM => self.handle(from, message, |core, from, it| {
                 core.stream_arrived(from, it.word, it.bytes)
             }),
-            _ => self.handle(token, message, |core, _, from, it| core.dispatch(from, *it)),
+            _ => self.handle(from, message, |core, from, it| core.dispatch(from, *it)),
         }
     }
 
@@ -380,35 +380,34 @@ impl Sink for Core {
     #[inline(always)]
     fn message(&mut self, token: u64, message: Message<'_>) -> Flow {
         let Message { id, word, bytes } = message;
-        match (id, self.sender(token)) {
-            (id::TAG, Some((_, Some(_)))) if self.deliver_to_oldest(word, bytes) => {
-                return self.after_match();
-            }
-            (id::ACTIVE, Some((path, Some(from)))) if self.lend_active(path, from, word, bytes) => {
-                return Flow::Borrow;
-            }
+        // The message is rebuilt for each call, or the other cases would have to store it.
+        let Some((path, from)) = self.known_sender(token) else {
+            return self.stranger_spoke(token, &Message { id, word, bytes });
+        };
+        match id {
+            id::TAG if self.deliver_to_oldest(word, bytes) => return self.after_match(),
+            id::ACTIVE if self.lend_active(path, from, word, bytes) => return Flow::Borrow,
             _ => {}
         }
         cold_path();
-        // Rebuilt, or the cases above would have to store it.
-        self.sort(token, &Message { id, word, bytes })
+        self.sort(from, &Message { id, word, bytes })
+    }
+
+    #[inline(always)]
+    fn may_borrow(&self, id: u8) -> bool {
+        id == id::ACTIVE
     }
 
     fn burst(&mut self, token: u64, burst: Burst<'_>) -> (usize, Flow) {
-        match (self.sender(token), burst.clone().next()) {
-            (Some((_, Some(_))), Some(Message { id: id::TAG, .. })) => self.tags_arrived(burst),
-            (Some((path, Some(from))), Some(Message { id: id::ACTIVE, .. })) => {
-                self.actives_arrived(path, from, burst)
-            }
-            (
-                Some((_, Some(from))),
-                Some(Message {
-                    id: id::TAG_LONG, ..
-                }),
-            ) => self.syncs_arrived(from, burst),
-            (Some((_, Some(from))), Some(Message { id: id::STREAM, .. })) => {
-                (self.streams_arrived(from, burst), Flow::Continue)
-            }
+        let (Some((path, from)), Some(first)) = (self.known_sender(token), burst.clone().next())
+        else {
+            return (0, Flow::Continue);
+        };
+        match first.id {
+            id::TAG => self.tags_arrived(burst),
+            id::ACTIVE => self.actives_arrived(path, from, burst),
+            id::TAG_LONG => self.syncs_arrived(from, burst),
+            id::STREAM => (self.streams_arrived(from, burst), Flow::Continue),
             _ => (0, Flow::Continue),
         }
     }
@@ -495,7 +494,7 @@ impl Sink for Core {
     }
 
     fn drained(&mut self, token: u64) {
-        let Some((_, Some(from))) = self.sender(token) else {
+        let Some((_, from)) = self.known_sender(token) else {
             return;
         };
         let mut draining = std::mem::take(&mut self.endpoints[from].draining);

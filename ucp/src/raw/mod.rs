@@ -46,6 +46,7 @@ mod stop;
 mod stream;
 mod stream_offer;
 mod survey;
+mod synchronous;
 mod tag;
 mod timers;
 mod types;

@@ -234,6 +234,15 @@ impl Core {
         self.endpoints[endpoint].requests += 1;
     }
 
+    /// Makes a request of an operation that has done without one so far.
+    pub fn ensure_request(&mut self, key: Key) {
+        match self.requests.contains(key) {
+            true => {}
+            false if self.unconfirmed.contains(key) => self.promote_syncs(),
+            false => self.clear_shelf(),
+        }
+    }
+
     /// The request that a peer names, if it is one that the peer may know.
     pub fn named(&mut self, endpoint: Key, bits: u64) -> Option<(Key, &mut Request)> {
         let key = Key::from_bits(bits)?;

@@ -2,7 +2,6 @@
 
 use ucs::{Status, slab::Key};
 use uct::{Burst, Flow, MemoryType};
-use zerocopy::IntoBytes;
 
 use super::cursor::{Cursor, Spot};
 use super::engine::{Chore, Core, Engine};
@@ -11,11 +10,9 @@ use super::inbound::Target;
 use super::inbox::Letter;
 use super::matcher::Pattern;
 use super::request::{Op, Receive, Request, Step};
-use super::wire::{self, id};
+use super::wire;
 use super::{Event, Held, Outcome, Posted, Probed, RequestId};
 
-/// The requests in one `MATCHED`, which then fills a cache line.
-const MATCHED_AT_ONCE: usize = 7;
 /// Longer messages arrive sooner one by one, as each is copied while the next is being written.
 const LONGEST_MATCHED_TOGETHER: usize = 1100;
 
@@ -235,38 +232,6 @@ impl Core {
         }
     }
 
-    /// The same for synchronous messages, which get one answer between them.
-    #[inline(never)]
-    pub fn syncs_arrived(&mut self, from: Key, burst: Burst<'_>) -> (usize, Flow) {
-        if !self.receives.is_empty() || self.endpoints[from].inbound.left > 0 {
-            return (0, Flow::Continue);
-        }
-        let (mut senders, mut count) = ([0; MATCHED_AT_ONCE], 0);
-        for (sender, message) in senders.iter_mut().zip(burst) {
-            match wire::split(message.bytes) {
-                Ok((wire::Long { len, ack }, bytes))
-                    if len == bytes.len() as u64
-                        && self.deliver_past_matcher(message.word, bytes) =>
-                {
-                    (*sender, count) = (ack, count + 1);
-                }
-                _ => break,
-            }
-        }
-        let Some((&first, others)) = senders[..count].split_first() else {
-            return (0, Flow::Continue);
-        };
-        match others {
-            [] => self.chores.push_back(Chore::Confirm(from, first)),
-            _ => self.tell(from, id::MATCHED, first, &[others.as_bytes()]),
-        }
-        // The answer leaves after the poll. If that took a whole window, the ends would work by turns.
-        match (count, self.after_match()) {
-            (2.., Flow::Continue) => (count, Flow::Yield),
-            (_, flow) => (count, flow),
-        }
-    }
-
     /// Completes a posted receive with a whole message. It has no ties to undo, and owns nothing.
     #[inline(always)]
     fn deliver(&mut self, key: Key, word: u64, bytes: &[u8]) {
@@ -311,6 +276,7 @@ impl Core {
         Ok(held)
     }
 
+    #[inline(never)]
     pub fn long_tag_arrived(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Result<Flow, Status> {
         let (wire::Long { len, ack }, first) = wire::split(bytes)?;
         if self.endpoints[from].inbound.left > 0 {
@@ -318,9 +284,7 @@ impl Core {
         }
         let whole = first.len() as u64 == len;
         if whole && self.deliver_whole(tag, first) {
-            if ack != 0 {
-                self.chores.push_back(Chore::Confirm(from, ack));
-            }
+            self.owe_confirmation(from, ack);
             return Ok(self.after_match());
         }
         let Some(key) = (!whole).then(|| self.take_receive(tag)).flatten() else {

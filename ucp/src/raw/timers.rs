@@ -54,9 +54,7 @@ impl Engine {
     /// Ends a request at that time with [`Status::TimedOut`]. Unlike a cancel, this also ends a
     /// receive in mid-message, as when its sender has stalled; that message is lost.
     pub fn set_deadline(&mut self, request: RequestId, deadline: Instant) {
-        if !self.core.requests.contains(request.0) {
-            self.core.clear_shelf();
-        }
+        self.core.ensure_request(request.0);
         let Core {
             timers,
             requests,

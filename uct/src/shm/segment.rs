@@ -146,6 +146,15 @@ impl Lines {
         unsafe { self.pair[usize::from(second)].as_ref() }
     }
 
+    /// The first `len` bytes of a line, if it has that many.
+    #[inline(always)]
+    pub fn peek(&mut self, second: bool, len: usize) -> Option<&[u8]> {
+        let start = self.get(second).bytes.as_ptr().cast();
+        // SAFETY: there are `CARGO` bytes, and the exclusive borrow keeps this end from writing them.
+        // As in a ring, a peer that writes out of turn changes only their values.
+        unsafe { slice::from_raw_parts(start, CARGO) }.get(..len)
+    }
+
     #[inline(always)]
     pub fn swap(&mut self) {
         self.pair.swap(0, 1);

@@ -195,23 +195,30 @@ impl Shuttles {
         Some((next >> STAMP_BITS) as usize)
     }
 
-    /// Takes the message that is due on a line, unless it is malformed.
+    /// Takes the message that is due on a line, unless it is malformed. It is copied if its id `may_be_lent`.
     #[inline(always)]
-    pub fn take(&mut self, line: bool) -> Option<Message<'_>> {
+    pub fn take(
+        &mut self,
+        line: bool,
+        may_be_lent: impl FnOnce(u8) -> bool,
+    ) -> Option<Message<'_>> {
         if line == OTHER {
             self.swap();
         }
         self.held[usize::from(LATEST)] = true;
         self.theirs ^= TURN;
-        let landing = &mut self.landings[usize::from(self.theirs & TURN != 0)];
         let line = self.lines.get(LATEST);
         let header = line.header.load(Relaxed);
         let len = usize::from((header >> 8) as u16);
-        Some(Message {
-            id: header as u8,
-            word: line.word.load(Relaxed),
-            bytes: line.read(len, landing)?,
-        })
+        let (id, word) = (header as u8, line.word.load(Relaxed));
+        let bytes = match may_be_lent(id) {
+            true => line.read(
+                len,
+                &mut self.landings[usize::from(self.theirs & TURN != 0)],
+            ),
+            false => self.lines.peek(LATEST, len),
+        }?;
+        Some(Message { id, word, bytes })
     }
 }
 
@@ -236,7 +243,7 @@ mod tests {
             assert!(!from.claim(false) && !from.claim(true));
             assert!(to.claim(len == 0) && !to.claim(len != 0));
             assert_eq!(to.due(0), None);
-            let message = to.take(to.due(LINE).unwrap()).unwrap();
+            let message = to.take(to.due(LINE).unwrap(), |_| len % 3 == 0).unwrap();
             assert_eq!((message.id, message.word), (7, len as u64));
             assert_eq!(message.bytes, bytes);
             std::mem::swap(&mut from, &mut to);

@@ -11,7 +11,7 @@ use super::claim::{Claim, Taken, bytes_of, has_kept_its_offers};
 use super::page_starts;
 use super::run::Manner;
 use crate::raw::direct::Direction;
-use crate::raw::engine::{Chore, Core, Engine};
+use crate::raw::engine::{Core, Engine};
 use crate::raw::held::Source;
 use crate::raw::rails::LENT;
 use crate::raw::request::{Op, Request, Step};
@@ -204,7 +204,10 @@ impl Engine {
         self.core.memory_key = remote_key;
         if !is_halfway && !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
             (self.core).conclude(held, |offered| offered.read = Some(result));
-            self.confirm_next();
+            // Those of a run of reads go together.
+            if self.core.chores.is_empty() {
+                self.send_confirmations();
+            }
         }
         !is_halfway
     }
@@ -291,7 +294,7 @@ impl Core {
             (Some(read), Some(written)) => read.and(written),
             (Some(Ok(())), None) => match offered.claim(board).and_then(Claim::commit) {
                 Some(true) => {
-                    self.chores.push_back(Chore::Confirm(from, request));
+                    self.owe_confirmation(from, request);
                     Ok(())
                 }
                 Some(false) => return,

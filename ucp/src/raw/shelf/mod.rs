@@ -220,16 +220,40 @@ impl Shelf {
         }
     }
 
+    /// The same for tags and payloads from anywhere, for as long as they come in the receives' order.
+    #[inline(always)]
+    pub fn deliver_each<'a>(
+        &mut self,
+        messages: impl Iterator<Item = (u64, &'a [u8])>,
+        events: &mut Events,
+    ) -> usize {
+        if self.is_indexed() {
+            return 0;
+        }
+        let pairs = messages.zip(self.first_places());
+        let count = events.succeeded_each(pairs, |((tag, bytes), place)| {
+            (place.takes(tag, bytes.len())).then(|| (place.fill(bytes), tag, bytes.len()))
+        });
+        self.head += count;
+        count
+    }
+
+    /// The oldest receives, as far as they lie side by side.
+    #[inline(always)]
+    fn first_places(&mut self) -> &mut [Place] {
+        let (first, len) = (self.slot(self.head), self.len());
+        let places = self.places.get_mut(first..).unwrap_or_default();
+        let count = places.len().min(len);
+        &mut places[..count]
+    }
+
     #[inline(never)]
     fn deliver_in_order<const MOST: usize>(
         &mut self,
         burst: Burst<'_>,
         events: &mut Events,
     ) -> usize {
-        let (first, len) = (self.slot(self.head), self.len());
-        let places = self.places.get_mut(first..).unwrap_or_default();
-        let count = places.len().min(len);
-        let places = places[..count].iter_mut();
+        let places = self.first_places().iter_mut();
         let count = fill_each::<MOST, _>(burst, places, events, |place, tag, bytes| {
             place.takes(tag, bytes.len()).then(|| place.fill(bytes))
         });

@@ -368,9 +368,11 @@ impl Channel {
     ) -> usize {
         self.quiet = 0;
         let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
-        // With a send in between, two records in a row are two exchanges and no burst.
+        // With a send in between, two records in a row are two exchanges and no burst. Two shuttles
+        // may be just an acknowledgement and an answer.
+        let is_a_run = self.streak > usize::from(matches!(first, Arrival::Shuttle(_)));
         if company != Company::Partner
-            && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
+            && (in_a_row && is_a_run || self.streak >= STREAK || self.unbroken == UNBROKEN)
         {
             cold_path();
             self.waits.run.keep(if in_a_row { self.streak } else { 0 });
@@ -502,7 +504,7 @@ impl Channel {
     fn deliver(&mut self, arrival: Arrival, sink: &mut (impl Sink + ?Sized)) -> Flow {
         let is_plain = self.consumer.is_plain();
         if let Arrival::Shuttle(line) = arrival {
-            if let Some(message) = self.shuttles.take(line) {
+            if let Some(message) = self.shuttles.take(line, |id| sink.may_borrow(id)) {
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
