@@ -407,6 +407,7 @@ impl Sink for Core {
             id::TAG => self.tags_arrived(burst),
             id::ACTIVE => self.actives_arrived(path, from, burst),
             id::TAG_LONG => self.syncs_arrived(from, burst),
+            id::MATCHED => (self.matches_arrived(from, burst), Flow::Continue),
             id::STREAM => (self.streams_arrived(from, burst), Flow::Continue),
             _ => (0, Flow::Continue),
         }

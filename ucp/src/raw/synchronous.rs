@@ -259,6 +259,17 @@ impl Core {
         }
     }
 
+    /// A burst of them arrived. Returns how many.
+    #[inline(never)]
+    pub fn matches_arrived(&mut self, from: Key, burst: Burst<'_>) -> usize {
+        let mut count = 0;
+        for message in burst {
+            self.matched(from, message.word, message.bytes);
+            count += 1;
+        }
+        count
+    }
+
     #[inline(never)]
     fn request_matched(&mut self, from: Key, request: u64) {
         match self.named(from, request) {
