@@ -49,11 +49,14 @@ impl Worker {
                 drop(engine);
                 if let Some(message) = message {
                     active::arrived(self, &message);
+                    if self.engine().has_events() {
+                        cold_path();
+                        self.dispatch_lent();
+                    }
                 }
             }
-            if self.engine().has_events() || self.backlogged.get() {
+            if self.has_events() {
                 cold_path();
-                self.dispatch_lent();
                 self.dispatch_all();
             }
         }
@@ -63,7 +66,7 @@ impl Worker {
     #[inline(never)]
     fn progress_with_care(&self) -> usize {
         // The backlog may hold lent messages too, so it goes before the engine is polled.
-        let earlier = usize::from(self.backlogged.get() || self.engine().has_events());
+        let earlier = usize::from(self.has_events());
         self.dispatch_all();
         if self.lending.get() {
             return earlier;
@@ -94,9 +97,27 @@ impl Worker {
             // SAFETY: they are the engine's successes.
             let end = |cookie, outcome| unsafe { end_plainly(cookie, outcome, true) };
             self.engine().take_successes(end);
+        }
+        if self.has_events() {
             self.dispatch_tagged_calls();
         }
+        if self.has_events() {
+            self.dispatch_successes();
+        }
+        if self.has_events() {
+            self.dispatch_the_rest();
+        }
+    }
+
+    #[inline(always)]
+    fn has_events(&self) -> bool {
+        self.engine().has_events() || self.backlogged.get()
+    }
+
+    #[inline(never)]
+    fn dispatch_the_rest(&self) {
         loop {
+            self.dispatch_lent();
             self.dispatch_successes();
             if self.backlogged.get() {
                 self.dispatch_backlogged(0);

@@ -253,6 +253,11 @@ pub unsafe fn postpone(
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
     )?;
     let header = external.map(Header::of).or_else(|| worker.pool.peek())?;
+    // Only a send's description needs its task. Written first, its parts need not outlast the send.
+    if role.kind != Kind::TagReceive {
+        // SAFETY: the header is free in the pool, or by the contract unused storage.
+        unsafe { ptr::write(&raw mut (*header).task, Task::plain(role, range)) };
+    }
     let id = match role.kind {
         // SAFETY: as required above, and a plain range shows that there is no lock.
         Kind::TagReceive => unsafe {
@@ -264,16 +269,12 @@ pub unsafe fn postpone(
         _ => post(&mut *worker.idle_engine()?, range, header as u64),
     }?;
     let mut marks = external.map_or(Marks::empty(), |_| Marks::EXTERNAL);
-    // Only a send's description needs its task.
     marks.set(Marks::TASK, role.kind != Kind::TagReceive);
     // SAFETY: the header is the pool's first, as `post` runs none of the program's code, or by the
     // contract unused storage.
     unsafe {
         if external.is_none() {
             worker.pool.take(header);
-        }
-        if marks.contains(Marks::TASK) {
-            ptr::write(&raw mut (*header).task, Task::plain(role, range));
         }
         Request::start(
             header,

@@ -277,6 +277,10 @@ extern "C" fn sync_by<const LEAST: usize, const MOST: usize>(
     reply(
         #[inline(always)]
         || {
+            // With no external storage to think of, fewer values must outlast the send.
+            if params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+                return send_sync(ep, (buffer, count), tag, params);
+            }
             // SAFETY: this only writes to a ring, and `postpone` passes host memory that is readable.
             let posted = unsafe {
                 postpone(

@@ -32,7 +32,7 @@ use super::select::Plan;
 use super::shelf::Shelf;
 use super::sockets::Sockets;
 use super::stage::Stage;
-use super::synchronous::Unconfirmed;
+use super::synchronous::{Confirmation, Unconfirmed};
 use super::timers::Timer;
 use super::wire;
 use super::{ActiveMessage, Context, Event, Outcome};
@@ -117,6 +117,7 @@ pub(super) struct Core {
     pub receives: Receives,
     pub shelf: Shelf,
     pub unconfirmed: Unconfirmed,
+    pub confirmations: Vec<Confirmation>,
     pub inbox: Inbox,
     pub unexpected: Unexpected,
     pub pool: BufferPool,
@@ -126,8 +127,6 @@ pub(super) struct Core {
     pub chores: VecDeque<Chore>,
     /// How many of those are reads that may wait for the next progress call.
     pub put_off: usize,
-    /// Peers' requests that a `MATCHED` has yet to name, with their endpoints.
-    pub confirmations: Vec<(Key, u64)>,
     /// Endpoints with something to send or to conclude.
     pub busy: VecDeque<Key>,
     /// Endpoints whose peers were told to hold back.

@@ -67,6 +67,14 @@ impl Unconfirmed {
     }
 }
 
+/// A `MATCHED` that has yet to leave.
+#[derive(Clone, Copy)]
+pub(super) struct Confirmation {
+    to: Key,
+    count: usize,
+    requests: [u64; MATCHED_AT_ONCE],
+}
+
 /// The request of a synchronous message that a transport has taken whole.
 fn awaiting_match(cookie: u64) -> Request {
     let send = Outbound {
@@ -168,7 +176,13 @@ impl Engine {
     pub(super) fn send_confirmations(&mut self) {
         match self.core.confirmations[..] {
             [] => {}
-            [(to, request)] => {
+            [
+                Confirmation {
+                    to,
+                    count: 1,
+                    requests: [request, ..],
+                },
+            ] => {
                 self.core.confirmations.clear();
                 self.confirm(to, request, &[]);
             }
@@ -179,12 +193,13 @@ impl Engine {
     #[inline(never)]
     fn confirm_several(&mut self) {
         let mut all = mem::take(&mut self.core.confirmations);
-        for group in all.chunk_by(|one, next| one.0 == next.0) {
-            for part in group.chunks(MATCHED_AT_ONCE) {
-                let mut requests = [0; MATCHED_AT_ONCE];
-                (requests.iter_mut().zip(part)).for_each(|(request, it)| *request = it.1);
-                self.confirm(part[0].0, requests[0], requests[1..part.len()].as_bytes());
-            }
+        for Confirmation {
+            to,
+            count,
+            requests,
+        } in &all
+        {
+            self.confirm(*to, requests[0], requests[1..*count].as_bytes());
         }
         all.clear();
         self.core.confirmations = all;
@@ -293,18 +308,24 @@ impl Core {
         if !self.receives.is_empty() {
             return (0, Flow::Continue);
         }
-        let whole = || {
-            let messages = burst.messages().take(MATCHED_AT_ONCE);
-            messages.map_while(|it| Some((it.word, split_whole(it.bytes)?)))
-        };
-        let payloads = whole().map(|(tag, (_, payload))| (tag, payload));
-        let count = self.shelf.deliver_each(payloads, &mut self.events);
-        for (_, (request, _)) in whole().take(count) {
-            self.owe_confirmation(from, request);
+        let mut requests = [0; MATCHED_AT_ONCE];
+        let messages = (burst.messages().zip(&mut requests)).map_while(|(message, request)| {
+            let payload;
+            (*request, payload) = split_whole(message.bytes)?;
+            Some((message.word, payload))
+        });
+        let count = self.shelf.deliver_each(messages, &mut self.events);
+        if count == 0 {
+            return (0, Flow::Continue);
         }
+        let to = from;
+        (self.confirmations).push(Confirmation {
+            to,
+            count,
+            requests,
+        });
         // The answer leaves after the poll. If that took a whole window, the ends would work by turns.
         match (count, self.after_match()) {
-            (0, _) => (0, Flow::Continue),
             (2.., Flow::Continue) => (count, Flow::Yield),
             (_, flow) => (count, flow),
         }
@@ -313,8 +334,17 @@ impl Core {
     /// Has a peer told that its synchronous or offered send has been received, if it named one.
     #[inline(always)]
     pub fn owe_confirmation(&mut self, to: Key, request: u64) {
-        if request != 0 {
-            self.confirmations.push((to, request));
+        match self.confirmations.last_mut() {
+            _ if request == 0 => {}
+            Some(last) if last.to == to && last.count < MATCHED_AT_ONCE => {
+                last.requests[last.count] = request;
+                last.count += 1;
+            }
+            _ => self.confirmations.push(Confirmation {
+                to,
+                count: 1,
+                requests: [request, 0, 0, 0, 0, 0, 0],
+            }),
         }
     }
 }
