@@ -473,6 +473,9 @@ impl Channel {
             self.appetite = BATCH;
         } else if has_left_some {
             self.appetite = count.max(1);
+        } else if count == self.appetite {
+            // Or one burst that ended early would shorten all later ones.
+            self.appetite += 1;
         }
         self.consumer.skip(count * size);
         (count > 0).then_some((count, flow))
