@@ -240,9 +240,13 @@ impl Channel {
     }
 
     /// Between near cores, a writer is up to half faster on lines that have left both cores' own caches.
+    /// Any run gains there from asking for credit less often.
     fn choose_depth(&mut self, len: usize) {
-        let suits = DEEP.contains(&len) && !self.is_bulky;
-        (self.producer).set_deep(suits && self.is_alone && self.producer.distance.is_near());
+        let has_the_cache = self.is_alone && self.producer.distance.is_near();
+        (self.producer).set_deep(has_the_cache && DEEP.contains(&len) && !self.is_bulky);
+        if has_the_cache && is_recent_amd() && self.producer.is_in_a_run() {
+            self.producer.grow_soon();
+        }
     }
 
     #[inline(always)]
@@ -368,11 +372,9 @@ impl Channel {
     ) -> usize {
         self.quiet = 0;
         let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
-        // With a send in between, two records in a row are two exchanges and no burst. Two shuttles
-        // may be just an acknowledgement and an answer.
-        let is_a_run = self.streak > usize::from(matches!(first, Arrival::Shuttle(_)));
+        // With a send in between, two records in a row are two exchanges and no burst.
         if company != Company::Partner
-            && (in_a_row && is_a_run || self.streak >= STREAK || self.unbroken == UNBROKEN)
+            && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
         {
             cold_path();
             self.waits.run.keep(if in_a_row { self.streak } else { 0 });
@@ -412,7 +414,7 @@ impl Channel {
         } else {
             BURST
         };
-        self.pauses = 0;
+        (self.pauses, self.waits.is_yielding) = (0, false);
         loop {
             let burst = (self.bursts.is_due().then(|| self.deliver_burst(most, sink))).flatten();
             let (count, flow) = burst.unwrap_or_else(|| (1, self.deliver(next, sink)));
@@ -508,6 +510,8 @@ impl Channel {
         let is_plain = self.consumer.is_plain();
         if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line, |id| sink.may_borrow(id)) {
+                // An acknowledgement and the answer behind it are no burst either.
+                self.last_poll -= u64::from(message.bytes.is_empty());
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {

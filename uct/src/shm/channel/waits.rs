@@ -65,7 +65,7 @@ impl Waits {
             stream: pauses_in(STREAM_DELAY),
             run: Run::default(),
             head_start: match family {
-                Family::Zen5 => [90, 45].map(pauses),
+                Family::Zen5 => [90, 0].map(pauses),
                 _ => [pauses_in(STREAM_DELAY); 2],
             },
             claim: std::array::from_fn(|lines| match family {

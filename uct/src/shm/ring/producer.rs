@@ -460,6 +460,11 @@ impl<M: Memory> Producer<M> {
         self.is_cramped |= is_deep;
     }
 
+    /// Has the ring grow at the end of this lap, if it may, whether or not it fills up.
+    pub fn grow_soon(&mut self) {
+        self.is_cramped = true;
+    }
+
     /// A record begins below this.
     #[inline(always)]
     fn lap(&self) -> usize {
