@@ -199,6 +199,10 @@ impl Channel {
         let is_reply = mem::take(&mut self.streak) > 0;
         self.answered = true;
         let len = first.len() + second.len();
+        if len > CARGO {
+            // The next poll is better spent on the next record's lines.
+            self.pauses = 0;
+        }
         let gains_by_gap = || is_recent_amd() || self.producer.distance.is_near();
         let spaced = len > CARGO && is_reply && self.producer.is_at_rest() && gains_by_gap();
         let pushed = self.producer.push_quickly(label, spaced, first, second);
