@@ -216,7 +216,14 @@ impl Shuttles {
                 len,
                 &mut self.landings[usize::from(self.theirs & TURN != 0)],
             ),
-            false => self.lines.peek(LATEST, len),
+            false => {
+                if len > INLINE {
+                    cold_path();
+                    // They cross while the sink looks for their receive.
+                    line.touch(len.min(CARGO), prefetch_for_reading);
+                }
+                self.lines.peek(LATEST, len)
+            }
         }?;
         Some(Message { id, word, bytes })
     }
