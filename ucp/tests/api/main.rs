@@ -28,5 +28,6 @@ mod setup;
 mod sleep;
 mod soundness;
 mod streams;
+mod synchronous;
 mod tags;
 mod threads;

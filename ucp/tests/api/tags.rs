@@ -8,8 +8,6 @@ on_every_route!(
     every_size_arrives_expected_and_unexpected,
     every_scheme_and_threshold_delivers,
     offers_of_any_two_lengths_may_cross,
-    a_synchronous_send_waits_for_its_receive,
-    a_window_of_synchronous_sends_ends_as_far_as_it_is_received,
     a_long_message_is_truncated_and_consumed,
     a_probe_leaves_a_message_and_a_claim_takes_it,
     a_dropped_claim_frees_the_sender,
@@ -56,42 +54,6 @@ fn offers_of_any_two_lengths_may_cross(route: Route) {
         let from_a = pair.ab.send(1, pattern(1, there)).start();
         let from_b = pair.ba.send(2, pattern(2, back)).start();
         for (receive, send) in [(at_b, from_a), (at_a, from_b)] {
-            let got = pair.finish(receive).unwrap();
-            assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
-        }
-    }
-}
-
-fn a_synchronous_send_waits_for_its_receive(route: Route) {
-    let pair = Pair::new(route);
-    for len in [0, 8, 5000, 20_000, 1 << 20] {
-        let send = pair.ab.send_sync(1, pattern(1, len)).start();
-        pair.until(|| pair.b.probe(1).now().is_some());
-        pair.settle();
-        assert!(!send.is_done(), "{len} bytes");
-        let got = pair.finish(pair.b.recv(1, vec![0; len]).start()).unwrap();
-        // The receiver owes no further progress.
-        assert_same(got.bytes(), &send.wait().unwrap().buffer);
-
-        let receive = pair.b.recv(1, vec![0; len]).start();
-        pair.finish(pair.ab.send_sync(1, pattern(2, len)).start())
-            .unwrap();
-        assert_same(pair.finish(receive).unwrap().bytes(), &pattern(2, len));
-    }
-}
-
-fn a_window_of_synchronous_sends_ends_as_far_as_it_is_received(route: Route) {
-    let pair = Pair::new(route);
-    for (len, received) in [(8, 64), (40, 3), (100, 15), (8, 7), (500, 33), (1200, 50)] {
-        let receive = |tag| pair.b.recv(tag, vec![0; len]).start();
-        let mut receives = Vec::from_iter((0..received).map(receive));
-        let send = |tag| pair.ab.send_sync(tag, pattern(tag, len)).start();
-        let sends = Vec::from_iter((0..64).map(send));
-        pair.until(|| sends[..received as usize].iter().all(|it| it.is_done()));
-        pair.settle();
-        assert!(!sends[received as usize..].iter().any(|it| it.is_done()));
-        receives.extend((received..64).map(receive));
-        for (send, receive) in sends.into_iter().zip(receives) {
             let got = pair.finish(receive).unwrap();
             assert_same(got.bytes(), &pair.finish(send).unwrap().buffer);
         }
