@@ -322,6 +322,9 @@ unsafe extern "C" fn ucp_am_send_nbx(
     unsafe {
         match ep.worker().has_row.get() {
             false => lane_for(count)(ep, id, header, header_len, buffer, count, params),
+            true if lane::of(count) == lane::BRIEF => {
+                send_by::<{ lane::BRIEF_IN_ROW }>(ep, id, header, header_len, buffer, count, params)
+            }
             true => send_by::<{ lane::IN_ROW }>(ep, id, header, header_len, buffer, count, params),
         }
     }
@@ -365,7 +368,7 @@ unsafe extern "C" fn send_by<const LANE: u8>(
     }
     cold_path();
     let send = match LANE {
-        lane::IN_ROW => send_after_row,
+        lane::IN_ROW | lane::BRIEF_IN_ROW => send_after_row,
         _ => send_with_care,
     };
     // SAFETY: the caller's header is readable.

@@ -75,6 +75,8 @@ pub mod lane {
     /// One that is longer than [`BRIEF`], up to where it takes other steps in a ring, and one beyond that.
     pub const LINES: u8 = 5;
     pub const LONG: u8 = 6;
+    /// [`IN_ROW`] for the lengths of [`BRIEF`].
+    pub const BRIEF_IN_ROW: u8 = 7;
 
     /// The lane for a message of this length outside a row.
     #[inline(always)]
@@ -105,13 +107,14 @@ pub fn at_a_glance<const LANE: u8>(
 ) -> bool {
     let fits = match LANE {
         lane::BRIEF | lane::LINES | lane::LONG => lane::of(count) == LANE && count <= Way::LONGEST,
+        lane::BRIEF_IN_ROW => lane::of(count) == lane::BRIEF,
         lane::WORDS | lane::WORDS_IN_ROW => is_words(count),
         _ => (1..=Way::LONGEST_IN_ROW).contains(&count),
     };
     let (way, effort) = match LANE {
         lane::WORDS_IN_ROW => (Way::InRow, Effort::None),
         lane::WORDS => (Way::Alone, Effort::None),
-        lane::IN_ROW => (Way::InRow, Effort::Glance),
+        lane::IN_ROW | lane::BRIEF_IN_ROW => (Way::InRow, Effort::Glance),
         _ => (Way::Alone, Effort::Glance),
     };
     fits && at_once(
@@ -121,7 +124,7 @@ pub fn at_a_glance<const LANE: u8>(
         #[inline(always)]
         |engine, bytes| {
             send(engine, bytes, way).then_some(())?;
-            if matches!(LANE, lane::SHORTEST | lane::WORDS) {
+            if matches!(LANE, lane::SHORTEST | lane::WORDS | lane::BRIEF) {
                 worker.has_row.set(engine.has_row());
             }
             Some(())

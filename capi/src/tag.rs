@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::hint::cold_path;
 
-use ucp::raw::{Held, Operation};
+use ucp::raw::{Held, Operation, Way};
 use ucs::slab::Key;
 
 use crate::abi::*;
@@ -178,6 +178,9 @@ extern "C" fn ucp_tag_send_nbx(
     match (worker.is_simple && is_words(count), worker.has_row.get()) {
         (true, true) => send_by::<{ lane::WORDS_IN_ROW }>(ep, buffer, count, tag, params),
         (true, false) => send_by::<{ lane::WORDS }>(ep, buffer, count, tag, params),
+        (false, true) if count > Way::LONGEST_IN_ROW => {
+            send_by::<{ lane::BRIEF_IN_ROW }>(ep, buffer, count, tag, params)
+        }
         (false, true) => send_by::<{ lane::IN_ROW }>(ep, buffer, count, tag, params),
         (false, false) => send_alone(ep, buffer, count, tag, params),
     }
@@ -213,7 +216,7 @@ extern "C" fn send_by<const LANE: u8>(
     }
     cold_path();
     let send = match LANE {
-        lane::IN_ROW | lane::WORDS_IN_ROW => send_after_row,
+        lane::IN_ROW | lane::WORDS_IN_ROW | lane::BRIEF_IN_ROW => send_after_row,
         _ => send_with_care,
     };
     send(ep, buffer, count, tag, params)

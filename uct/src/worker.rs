@@ -13,7 +13,7 @@ use crate::hints::end_speculation;
 use crate::processor::IS_AMD;
 use crate::reactor::Reactor;
 use crate::roster::Roster;
-use crate::shm::{INLINE, PAIRED, Shm};
+use crate::shm::{BRIEF, PAIRED, Shm};
 use crate::{Attr, Iface, IfaceEnv, IfaceId, Link, MemoryDomain, Message, Rest, Sink, Waker};
 
 /// The longest time between two looks at the descriptors while an interface expects data there.
@@ -111,9 +111,9 @@ impl Worker {
 
     /// The most bytes that [`send_at_once`](Self::send_at_once) takes.
     pub const LONGEST_AT_ONCE: usize = Attr::MIN_WHOLE;
-    /// The most that it copies without a call.
-    pub const LONGEST_BRIEF: usize = 2 * INLINE;
-    /// The most in a row.
+    /// The most that it copies without a call, and that a row takes.
+    pub const LONGEST_BRIEF: usize = BRIEF;
+    /// The most that take the fewest steps in a row.
     pub const LONGEST_IN_ROW: usize = PAIRED;
 
     /// Whether this is the one interface whose links [`send_at_once`](Self::send_at_once) takes.
@@ -123,7 +123,7 @@ impl Worker {
 
     /// [`Iface::send_short`] if it takes no decision and is [done](crate::Sent::Done). It cannot panic.
     ///
-    /// After a few of the shortest on one link it starts a *row*, and returns true. Until the row ends, this call
+    /// After a few brief ones on one link it starts a *row*, and returns true. Until the row ends, this call
     /// declines the link.
     #[inline(always)]
     pub fn send_at_once(&mut self, link: Link, message: Message<'_>) -> Option<bool> {

@@ -50,14 +50,15 @@ impl Outbound {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Way {
-    /// By itself. After a few of the shortest to one peer, the engine [has a row](Engine::has_row).
+    /// By itself. After a few brief ones to one peer, the engine [has a row](Engine::has_row).
     Alone,
     /// In that row, which takes a third fewer instructions.
     InRow,
 }
 
 impl Way {
-    /// The most bytes in a message that goes alone, in one that takes few steps, and in one of a row.
+    /// The most bytes in a message that goes alone, in a brief one, which a row takes too, and in one
+    /// that takes the fewest steps there.
     pub const LONGEST: usize = uct::Worker::LONGEST_AT_ONCE;
     pub const LONGEST_BRIEF: usize = uct::Worker::LONGEST_BRIEF;
     pub const LONGEST_IN_ROW: usize = uct::Worker::LONGEST_IN_ROW;
@@ -69,7 +70,7 @@ fn speed_now(net: &mut uct::Worker, endpoint: &Endpoint) -> Option<f64> {
 }
 
 impl Engine {
-    /// Whether room was set aside for more of the shortest messages to one peer. Other calls may have
+    /// Whether room was set aside for more brief messages to one peer. Other calls may have
     /// given it up since, so a message that [the row](Way::InRow) declines is followed by [`end_row`](Self::end_row).
     #[inline(always)]
     pub fn has_row(&self) -> bool {

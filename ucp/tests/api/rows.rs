@@ -1,4 +1,4 @@
-//! Rows of the shortest messages, and everything that may come in the middle of one.
+//! Rows of brief messages, and everything that may come in the middle of one.
 
 use std::time::Duration;
 
@@ -44,10 +44,10 @@ fn rows_to_two_peers_keep_their_order_among_other_sends() {
     let (pair, other) = (polling_pair(), Route::Cma.worker());
     let peers = [&*pair.b, &other].map(|it| (it, pair.a.connect(&it.address()).unwrap()));
     let (mut rng, mut to) = (Rng::with_seed(1), 0);
-    for _ in 0..60 {
+    for round in 0..60 {
         let (mut lens, mut sends) = ([vec![], vec![]], vec![]);
         for _ in 0..rng.usize(..1500) {
-            let mut len = rng.usize(1..=16);
+            let mut len = rng.usize(1..=[16, 96][round % 2]);
             match rng.u8(..) {
                 0..3 => to = 1 - to,
                 3..6 => len = random_size(&mut rng, 17),

@@ -13,7 +13,7 @@ use super::accept::{self, Acceptor, Caller};
 use super::channel::Channel;
 use super::doorbell::Doorbell;
 use super::links::Links;
-use super::ring::{INLINE, Label, Memory, PAIRED};
+use super::ring::{BRIEF, INLINE, Label, Memory, PAIRED};
 use super::segment::{Ring, Segment};
 use super::socket::{Address, Call, Packet, VERSION};
 use crate::{
@@ -194,7 +194,7 @@ impl Shm {
         let channel = self.links.channels.get_mut(link)?;
         (channel.push_whole(message.id, message.word, &[], message.bytes)).then_some(())?;
         channel.announce();
-        let is_due = message.bytes.len() <= PAIRED
+        let is_due = message.bytes.len() <= BRIEF
             && channel.producer.is_in_a_run()
             && self.links.rows.is_due();
         Some(is_due && self.links.start_row(link))

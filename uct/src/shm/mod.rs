@@ -26,7 +26,7 @@ use ucs::{Error, Result};
 
 pub(crate) use self::iface::Shm;
 pub use self::ring::Burst;
-pub(crate) use self::ring::{INLINE, PAIRED};
+pub(crate) use self::ring::{BRIEF, PAIRED};
 use crate::host::Host;
 use crate::processor::{Family, IS_AMD};
 use crate::{Component, Cost, Evidence, Iface, IfaceEnv, MemoryDomain};

@@ -1,4 +1,4 @@
-//! Keeps at hand the room for a row of the shortest messages on one link.
+//! Keeps at hand the room for a row of brief messages on one link.
 //!
 //! Such a message then needs no look-up of its link and no decision.
 //! The link takes no other record until the row has ended.

@@ -33,6 +33,10 @@ const PREFIX: usize = 16;
 /// The most bytes that a record of half a line holds, and of one line.
 pub(crate) const PAIRED: usize = HALF - PREFIX;
 pub(crate) const INLINE: usize = LINE - PREFIX;
+/// The most that are copied without a call, and that a [`Row`] takes.
+pub(crate) const BRIEF: usize = 2 * INLINE;
+/// How far a busy producer fetches ahead after such a record of one or two lines.
+const BRIEF_AHEAD: usize = 8 * LINE;
 
 /// How far an AMD processor reads ahead of a header that it polls.
 const GAP: usize = 8 * LINE;

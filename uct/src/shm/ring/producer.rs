@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::Status;
 
 use super::{BODY, HALF, INLINE, LINE, Label, MESSAGE, Memory, PLAIN, SPACED, WANTS_CREDIT, WRAP};
-use super::{PAIRED, Row, gap, line_start, record_end, record_size};
+use super::{BRIEF, BRIEF_AHEAD, PAIRED, Row, gap, line_start, record_end, record_size};
 use crate::copy::{BELOW_STRINGS, Pace};
 use crate::processor::is_recent_amd;
 use crate::shm::distance::Distance;
@@ -20,8 +20,6 @@ const LONGEST_HANDED: usize = 4200;
 const LEAST_UNANNOUNCED: usize = 16 * LINE;
 /// The least that a busy producer fetches ahead.
 const AHEAD: usize = 24 * LINE;
-/// The same after a record of one or two lines.
-const BRIEF_AHEAD: usize = 8 * LINE;
 /// How far ahead an idle producer clears lines.
 const PREPARE_MOST: usize = 64 << 10;
 /// How much a send and an idle poll clear at once, so that the cache misses overlap.
@@ -186,15 +184,15 @@ impl<M: Memory> Producer<M> {
         self.is_cramped |= roomy;
         self.limit_after_row = mem::take(&mut self.limit);
         let memory = self.spare.take().unwrap_or_else(|| self.memory.clone());
-        Some(Row::new(memory, places, !roomy))
+        Some(Row::new(memory, places, [!roomy, !self.distance.is_near()]))
     }
 
     /// Goes on behind a row's records, and returns how many those are.
     pub fn end_row(&mut self, row: Row<M>) -> usize {
-        let size = row.place() - mem::replace(&mut self.tail, row.place());
+        let count = row.count_from(self.tail);
+        self.burst += row.place() - mem::replace(&mut self.tail, row.place());
         (self.limit, self.spare) = (self.limit_after_row, Some(row.memory));
-        self.burst += size;
-        size / HALF
+        count
     }
 
     /// The most bytes that a record may have at the ring's present size.
@@ -319,17 +317,14 @@ impl<M: Memory> Producer<M> {
             self.memory.demote(at..at + 1);
         }
         // One that has caught up takes the next lines too, and each record would wait for its own.
-        if (PAIRED + 1..=2 * INLINE).contains(&len)
-            && self.is_in_a_run()
-            && !self.distance.is_near()
-        {
+        if (PAIRED + 1..=BRIEF).contains(&len) && self.is_in_a_run() && !self.distance.is_near() {
             self.memory.fetch_for_writing(end..end + BRIEF_AHEAD);
         }
         // That string instruction overwrites the reader's lines without fetching them, so a cut
         // message needs none prepared either.
         if is_string && self.is_long_cut(len) {
             self.burst = 0;
-        } else if len > 2 * INLINE && follows_others && !is_string {
+        } else if len > BRIEF && follows_others && !is_string {
             self.fetch_ahead(end - at);
         }
     }

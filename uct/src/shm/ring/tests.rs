@@ -117,9 +117,14 @@ impl Rig {
         };
         let before = self.count;
         assert!(!self.producer.push_quickly(Label::Body, false, &[], &[]));
-        assert!(!row.push(1, 1, &[1; PAIRED + 1]));
+        assert!(!row.push(1, 1, &[1; BRIEF + 1]));
         for index in 0..count {
-            let (id, word, bytes) = (index as u8, !self.count, vec![0xff; index % (PAIRED + 1)]);
+            let longest = if count % 4 < 2 { PAIRED } else { BRIEF };
+            let (id, word, bytes) = (
+                index as u8,
+                !self.count,
+                vec![0xff; index * count % (longest + 1)],
+            );
             if !row.push(id, word, &bytes) {
                 assert!(index > 0, "a row has room");
                 break;
