@@ -249,7 +249,8 @@ static void rows(void)
         if (kind == 3) {
             progress();
         }
-        lengths[i] = kind == 5 ? 17 + i % (sizeof(found) - 16) : i % 3 ? 8 : 1 + i % 16;
+        size_t longest = i < MESSAGES / 2 ? 16 : 96;
+        lengths[i] = kind == 5 ? 17 + i % (sizeof(found) - 16) : i % 3 ? 8 : 1 + i % longest;
         sends[i] = (kind == 4 ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
             a.ep, &words[i], lengths[i], 7, &plain);
     }

@@ -172,6 +172,7 @@ impl Line {
             match len {
                 ..=PAIRED => ptr::copy_nonoverlapping(from, to, PAIRED),
                 _ if len <= INLINE => ptr::copy_nonoverlapping(from, to, INLINE),
+                _ if len <= INLINE + LINE => ptr::copy_nonoverlapping(from, to, INLINE + LINE),
                 _ => {
                     cold_path();
                     ptr::copy_nonoverlapping(from, to, len.min(CARGO));
