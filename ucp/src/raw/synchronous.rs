@@ -297,6 +297,7 @@ impl Core {
     #[inline(always)]
     pub fn deliver_sync(&mut self, from: Key, tag: u64, bytes: &[u8]) -> Option<Flow> {
         let (request, payload) = split_whole(bytes)?;
+        (self.endpoints.get(from)?.inbound.left == 0).then_some(())?;
         self.deliver_to_oldest(tag, payload).then_some(())?;
         self.owe_confirmation(from, request);
         Some(self.after_match())
@@ -305,7 +306,7 @@ impl Core {
     /// The same for the first of a burst, which get one answer between them. Returns how many.
     #[inline(never)]
     pub fn syncs_arrived(&mut self, from: Key, burst: Burst<'_>) -> (usize, Flow) {
-        if !self.receives.is_empty() {
+        if !self.receives.is_empty() || self.endpoints[from].inbound.left > 0 {
             return (0, Flow::Continue);
         }
         let mut requests = [0; MATCHED_AT_ONCE];

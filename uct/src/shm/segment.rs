@@ -194,7 +194,7 @@ impl Line {
     pub fn write(&self, at: usize, bytes: &[u8]) {
         assert!(bytes.len() <= CARGO && at <= CARGO - bytes.len());
         let start = self.bytes.as_ptr().cast::<u8>().cast_mut();
-        // SAFETY: the range is inside atomics, which nothing borrows as plain bytes.
+        // SAFETY: the range is inside atomics, and `peek` lends them only while it has all the `Lines`.
         unsafe { copy(bytes, start.add(at), Pace::Awaited) };
     }
 }

@@ -42,7 +42,7 @@ pub(super) struct Shuttles {
     /// The length of this end's last message, and so the guess at its answer's.
     sent: usize,
     family: Family,
-    /// Copies of the last two messages, which may be on loan while their answers overwrite the lines.
+    /// Copies of the last two messages, if they may be on loan while their answers overwrite the lines.
     landings: Box<[[u8; CARGO]; 2]>,
 }
 

@@ -204,7 +204,7 @@ impl Engine {
         self.core.memory_key = remote_key;
         if !is_halfway && !(self.core.requests.get(key)).is_some_and(Request::is_copying) {
             (self.core).conclude(held, |offered| offered.read = Some(result));
-            // Those of a run of reads go together.
+            // Its sender hears at once, unless more work waits.
             if self.core.chores.is_empty() {
                 self.send_confirmations();
             }

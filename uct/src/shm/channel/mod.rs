@@ -86,6 +86,8 @@ pub(super) struct Channel {
     pub quiet: u8,
     /// The number of the last poll that found records.
     last_poll: u64,
+    /// The number of the poll whose records would follow those in a row, or 0.
+    next_in_a_row: u64,
     /// Whether this end has sent by the ring since then.
     answered: bool,
     /// The value of `last_poll` when a message of several lines could last have taken a shuttle,
@@ -107,7 +109,7 @@ pub(super) struct Channel {
     is_in_bulk: bool,
     /// Whether the last message that came by [`send`](Self::send) is too long for a deep ring.
     is_bulky: bool,
-    /// How many records the sink last took of a burst with which it yielded. To look at more
+    /// About how many records the sink last took of a burst with which it yielded. To look at more
     /// would take their lines from a writer that is still busy there.
     appetite: usize,
     waits: Waits,
@@ -138,6 +140,7 @@ impl Channel {
             polled: false,
             quiet: 0,
             last_poll: 0,
+            next_in_a_row: 0,
             last_long: (0, true),
             answered: false,
             replied: false,
@@ -375,7 +378,8 @@ impl Channel {
         lending: &mut bool,
     ) -> usize {
         self.quiet = 0;
-        let in_a_row = mem::replace(&mut self.last_poll, poll) + 1 == poll;
+        self.last_poll = poll;
+        let in_a_row = mem::replace(&mut self.next_in_a_row, poll + 1) == poll;
         // With a send in between, two records in a row are two exchanges and no burst.
         if company != Company::Partner
             && (in_a_row && self.streak > 0 || self.streak >= STREAK || self.unbroken == UNBROKEN)
@@ -515,7 +519,9 @@ impl Channel {
         if let Arrival::Shuttle(line) = arrival {
             if let Some(message) = self.shuttles.take(line, |id| sink.may_borrow(id)) {
                 // An acknowledgement and the answer behind it are no burst either.
-                self.last_poll -= u64::from(message.bytes.is_empty());
+                if message.bytes.is_empty() {
+                    self.next_in_a_row = 0;
+                }
                 return sink.message(self.token, message);
             }
         } else if let Ok(Some((label, bytes))) = self.consumer.pop() {
